@@ -1,0 +1,96 @@
+"""Timing, and the check that all contenders agree."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from benchmarks.workload import DEVICE
+
+
+def finish(result):
+    if isinstance(result, torch.Tensor) and DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return jax.block_until_ready(result)
+
+
+def best_ms(call, repeats=9, budget=1.0):
+    """The fastest of `repeats` calls, or of as many as fit the budget in seconds."""
+    time.sleep(0.1)  # The previous library's threads spin for a while.
+    times = []
+    while len(times) < repeats and (len(times) < 2 or sum(times) < budget):
+        start = time.perf_counter()
+        finish(call())
+        times.append(time.perf_counter() - start)
+    return 1e3 * min(times)
+
+
+def race(calls, rounds=2):
+    """Times the calls in turns, so that a noisy moment does not hit just one. Losers run once."""
+    times = {name: best_ms(call) for name, call in calls.items()}
+    for _ in range(rounds - 1):
+        for name, call in calls.items():
+            if times[name] < 200:
+                times[name] = min(times[name], best_ms(call))
+    return times
+
+
+def compiled(fn, *args):
+    """Returns a call of the compiled `fn`, its compile time in seconds and its scratch in MB."""
+    lowered = jax.jit(fn).lower(*args)
+    start = time.perf_counter()
+    executable = lowered.compile()
+    seconds = time.perf_counter() - start
+    scratch = executable.memory_analysis().temp_size_in_bytes / 1e6
+    return lambda: executable(*args), seconds, scratch
+
+
+def first_array(result):
+    x = jax.tree.leaves(result)[0]
+    return np.asarray(x.detach().double().cpu() if isinstance(x, torch.Tensor) else x, np.float64)
+
+
+def check_agreement(calls, tolerance):
+    expected = first_array(calls["jaxseq"]())
+    scale = np.abs(expected[np.isfinite(expected)]).max()
+    for name, call in calls.items():
+        got = first_array(call())
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def machine_rates():
+    """Bytes read and matrix-product FLOPs per second, from which the floors follow."""
+    x, square = jnp.ones((2**14, 16, 128)), jnp.ones((2048, 2048))
+    read = compiled(lambda x: sum(x[:, j] for j in range(16)), x)[0]
+    product = compiled(lambda a: a @ a, square)[0]
+    return 1e3 * x.nbytes / best_ms(read), 1e3 * 2 * 2048**3 / best_ms(product)
+
+
+def run_workload(workload, rates):
+    case = workload.build()
+    jax.clear_caches()
+    start = time.perf_counter()
+    ours, seconds, scratch = compiled(case.jaxseq, *case.args)
+    first_call = time.perf_counter() - start
+    calls = {"jaxseq": ours, **case.peers}
+    if case.obvious:
+        calls["obvious"] = compiled(case.obvious, *case.args)[0]
+    if case.bucketed:
+        calls["bucketed"] = case.bucketed
+    check_agreement(calls, case.tolerance)
+    times = race(calls)
+    peer = min(case.peers, key=times.get)
+    return {
+        "name": workload.name,
+        "lengths": workload.lengths,
+        "ms": times,
+        "peer": peer,
+        "ratio": times["jaxseq"] / times[peer],
+        "must": workload.must,
+        "floor_ms": 1e3 * max(case.bytes / rates[0], case.flops / rates[1]),
+        "compile_s": seconds,
+        "trace_s": first_call - seconds,
+        "scratch_mb": scratch,
+    }

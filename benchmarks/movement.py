@@ -1,0 +1,120 @@
+"""Ops that only move data."""
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import jaxseq as js
+from benchmarks.workload import (
+    DEVICE,
+    Case,
+    Data,
+    normal,
+    obvious_ids,
+    obvious_padded,
+    tensor,
+    workload,
+)
+
+
+@workload("reverse [262k, 16]")
+def reverse(shape):
+    data = Data(shape, 4096, 2**18, 16)
+    mirror = data.offsets[:-1] + data.offsets[1:] - 1
+    t_mirror = tensor(mirror)
+
+    def obvious(r):
+        return r.values[
+            (r.offsets[:-1] + r.offsets[1:] - 1)[obvious_ids(r)] - jnp.arange(r.capacity)
+        ]
+
+    def in_torch():
+        return data.t_values.index_select(
+            0, t_mirror[data.t_ids()] - torch.arange(2**18, device=DEVICE)
+        )
+
+    peers = {
+        "torch index_select": in_torch,
+        "np.take": lambda: data.values.take(mirror.repeat(data.lengths) - np.arange(2**18), 0),
+    }
+    ours = lambda r: js.reverse(r).values  # noqa: E731
+    return Case((data.r,), ours, obvious, peers, 2 * data.values.nbytes, tolerance=0)
+
+
+@workload("to_padded [65k, 16]", shapes=["log-normal", "uniform"])
+def to_padded(shape):
+    data = Data(shape, 1024, 2**16, 16)
+    nested = torch.nested.nested_tensor_from_jagged(data.t_values, data.t_offsets)
+    size = (1024, data.longest, 16)
+
+    def in_numpy():
+        padded = np.zeros(size, np.float32)
+        padded[np.arange(data.longest) < data.lengths[:, None]] = data.values
+        return padded
+
+    return Case(
+        (data.r,),
+        lambda r: js.to_padded(r, data.longest),
+        lambda r: obvious_padded(r, data.longest)[0],
+        {"torch to_padded_tensor": lambda: nested.to_padded_tensor(0.0, size), "np mask": in_numpy},
+        bytes=data.values.nbytes + 4 * int(np.prod(size)),
+        tolerance=0,
+    )
+
+
+@workload("gather 100k rows of [100k, 64]", shapes=None)
+def gather():
+    x, index = normal(100_000, 64), np.random.default_rng(2).integers(0, 100_000, 100_000)
+    t, t_index = tensor(x), tensor(index)
+    peers = {
+        "torch index_select": lambda: t.index_select(0, t_index),
+        "np.take": lambda: x.take(index, 0),
+    }
+    args = jnp.asarray(x), jnp.asarray(index)
+    return Case(args, js.gather, lambda x, index: x[index], peers, 2 * x.nbytes, tolerance=0)
+
+
+@workload("spread add, 1M scalars into 100k", shapes=None, mode="add", count=2**20, row=())
+@workload("spread add, 50k rows into [100k, 64]", shapes=None, mode="add")
+@workload("spread set, 50k rows into [100k, 64]", shapes=None, mode="set")
+def spread(mode, count=50_000, row=(64,)):
+    dst, src = normal(100_000, *row), normal(count, *row, seed=2)
+    # The baselines promise nothing about colliding writes, so "set" gets none.
+    index = np.random.default_rng(3).choice(len(dst), count, replace=mode == "add")
+    t_dst, t_src, t_index = tensor(dst), tensor(src), tensor(index)
+    method = "index_add" if mode == "add" else "index_copy"
+    return Case(
+        tuple(map(jnp.asarray, (dst, src, index))),
+        lambda dst, src, index: js.spread(dst, src, index, mode=mode),
+        lambda dst, src, index: getattr(dst.at[index], mode)(src),
+        {f"torch {method}": lambda: getattr(t_dst, method)(0, t_index, t_src)},
+        bytes=2 * dst.nbytes + src.nbytes,
+    )
+
+
+@workload("strided_copy [1024, 1024] in [2048, 2048]", shapes=None)
+def strided_copy():
+    dst, src, shape, strides = (
+        normal(2048, 2048),
+        normal(2048, 2048, seed=2),
+        (1024, 1024),
+        (2048, 1),
+    )
+    to, start = 100 * 2048 + 7, 300 * 2048 + 500
+    t_dst, t_src = tensor(dst), tensor(src)
+
+    def ours(dst, src, to, start):
+        options = {"dst_strides": strides, "src_strides": strides}
+        return js.strided_copy(dst, src, shape, dst_offset=to, src_offset=start, **options)
+
+    def obvious(dst, src, to, start):
+        places = jnp.arange(1024)[:, None] * 2048 + jnp.arange(1024)
+        return dst.ravel().at[to + places].set(src.ravel()[start + places]).reshape(dst.shape)
+
+    def in_torch():
+        result = t_dst.clone()
+        result.as_strided(shape, strides, to).copy_(t_src.as_strided(shape, strides, start))
+        return result
+
+    args = tuple(map(jnp.asarray, (dst, src, to, start)))
+    return Case(args, ours, obvious, {"torch as_strided": in_torch}, 2 * dst.nbytes, tolerance=0)

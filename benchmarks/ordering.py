@@ -1,0 +1,96 @@
+"""Top-k and sorting."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import jaxseq as js
+from benchmarks.workload import (
+    DEVICE,
+    Case,
+    Data,
+    normal,
+    obvious_ids,
+    obvious_padded,
+    tensor,
+    workload,
+)
+
+
+def dense_top_k(rows, size, k, dtype):
+    if dtype == "int32":
+        x = np.random.default_rng(1).integers(-(2**31), 2**31, (rows, size), np.int32)
+    else:
+        x = normal(rows, size).astype(dtype)
+    t = tensor(x)
+
+    def in_numpy():
+        chosen = np.take_along_axis(x, np.argpartition(x, size - k, axis=1)[:, size - k :], 1)
+        return np.take_along_axis(chosen, np.argsort(chosen, axis=1)[:, ::-1], 1)
+
+    peers = {"torch.topk": lambda: torch.topk(t, k).values, "np.argpartition": in_numpy}
+    ours, obvious = lambda x: js.top_k(x, k), lambda x: jax.lax.top_k(x, k)
+    return Case((jnp.asarray(x),), ours, obvious, peers, x.nbytes, tolerance=0)
+
+
+for label, rows, size, k, musts in [
+    ("[64, 50k]", 64, 50_000, 50, (1.2, 1.2, 2.0)),
+    ("[70000, 5]", 70_000, 5, 3, (0.6, 0.6, 0.6)),
+    ("[32, 128k]", 32, 128_000, 1024, (2.0, 2.5, 4.0)),
+]:
+    for dtype, must in zip(["float32", "float16", "int32"], musts, strict=True):
+        options = {"rows": rows, "size": size, "k": k, "dtype": dtype}
+        workload(f"top-{k} {label} {dtype}", must=must, shapes=None, **options)(dense_top_k)
+
+
+def obvious_sort(r, sign=1):
+    return sign * jax.lax.sort((obvious_ids(r), sign * r.values), num_keys=2)[1]
+
+
+@workload("ragged top-10, 1M scalars", must=0.5)
+def ragged_top_k(shape, k=10):
+    data = Data(shape, 4096, 2**20)
+
+    def ours(r):
+        values, indices = js.top_k(r, k)
+        return js.to_padded(values, k, fill=-np.inf), indices
+
+    def obvious(r):
+        if data.paddable:
+            return jax.lax.top_k(obvious_padded(r, data.longest, -np.inf)[0], k)
+        return obvious_padded(r.with_values(obvious_sort(r, -1)), k, -np.inf)[0]
+
+    def in_torch():
+        padded = torch.full((4096, data.longest), -np.inf, device=DEVICE)
+        ids = data.t_ids()
+        padded[ids, torch.arange(len(ids), device=DEVICE) - data.t_offsets[ids]] = data.t_values
+        return torch.topk(padded, k).values
+
+    def in_numpy():
+        result = np.full((4096, k), -np.inf, np.float32)
+        for row, x in zip(result, data.pieces(), strict=True):
+            chosen = x[x.argpartition(-k)[-k:]] if len(x) > k else x
+            row[: len(chosen)] = chosen[chosen.argsort()[::-1]]
+        return result
+
+    peers = {"np.argpartition loop": in_numpy} | (
+        {"torch pad + topk": in_torch} if data.paddable else {}
+    )
+    return Case((data.r,), ours, obvious, peers, data.values.nbytes, tolerance=0)
+
+
+@workload("sort, 1M scalars")
+def sort(shape):
+    data = Data(shape, 4096, 2**20)
+
+    def in_torch():
+        values, order = data.t_values.sort()
+        return values[data.t_ids()[order].sort(stable=True).indices]
+
+    peers = {
+        "np.sort loop": lambda: np.concatenate(list(map(np.sort, data.pieces()))),
+        "torch two sorts": in_torch,
+    }
+    ours = lambda r: js.sort(r).values  # noqa: E731
+    return Case((data.r,), ours, obvious_sort, peers, 2 * data.values.nbytes, tolerance=0)

@@ -1,0 +1,160 @@
+"""Reductions, softmax and the embedding bag, with their gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import jaxseq as js
+from benchmarks.workload import DEVICE, Case, Data, normal, obvious_ids, tensor, workload
+
+B, N, D = 4096, 2**18, 128
+HEADLINE = ["log-normal"]
+
+
+def obvious_pool(r, mode):
+    segment = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max}[mode]
+    return segment(r.values, obvious_ids(r), len(r), indices_are_sorted=True)
+
+
+def torch_pools(data, mode):
+    rows = torch.arange(len(data.values), device=DEVICE)
+    return {
+        "torch embedding_bag": lambda x: F.embedding_bag(rows, x, data.t_offsets[:-1], mode=mode),
+        "torch segment_reduce": lambda x: torch.segment_reduce(x, mode, offsets=data.t_offsets),
+    }
+
+
+def with_gradient(fn):
+    """The gradient of `fn(r)` for a cotangent, in the values of `r`."""
+    return lambda r, g: jax.vjp(lambda v: fn(r.with_values(v)), r.values)[1](g)[0]
+
+
+def torch_gradients(fns, x, cotangent):
+    x, g = tensor(x, grad=True), tensor(cotangent)
+    return {name: lambda fn=fn: torch.autograd.grad(fn(x), x, g)[0] for name, fn in fns.items()}
+
+
+@workload("sum bf16 [262k, 128]", mode="sum", dtype=jnp.bfloat16, shapes=HEADLINE)
+@workload("max [262k, 128]", mode="max", must=0.25)
+@workload("sum [262k, 128]", mode="sum", must=2.0)
+def pool(shape, mode, dtype=np.float32):
+    data = Data(shape, B, N, D, dtype=dtype)
+    return Case(
+        (data.r,),
+        lambda r: js.pool(r, mode),
+        lambda r: obvious_pool(r, mode),
+        {name: lambda fn=fn: fn(data.t_values) for name, fn in torch_pools(data, mode).items()},
+        bytes=data.values.nbytes,
+        tolerance=2e-3 if dtype == np.float32 else 0.3,  # Two baselines sum in bfloat16.
+    )
+
+
+@workload("sum 4.2M scalars")
+def sum_scalars(shape):
+    data = Data(shape, 65536, 2**22)
+    peers = {
+        "np.add.reduceat": lambda: np.add.reduceat(data.values, data.offsets[:-1]),
+        "torch segment_reduce": lambda: torch.segment_reduce(
+            data.t_values, "sum", offsets=data.t_offsets
+        ),
+    }
+    return Case((data.r,), js.sum, lambda r: obvious_pool(r, "sum"), peers, data.values.nbytes)
+
+
+@workload("max gradient [262k, 128]", mode="max", shapes=HEADLINE)
+@workload("sum gradient [262k, 128]", mode="sum", shapes=HEADLINE)
+def pool_gradient(shape, mode):
+    data, cotangent = Data(shape, B, N, D), np.abs(normal(B, D))
+    peers = torch_gradients(torch_pools(data, mode), data.values, cotangent)
+    if mode == "sum":  # All that the backward pass has to do.
+        g = tensor(cotangent)
+        peers["torch index_select"] = lambda: g.index_select(0, data.t_ids())
+    return Case(
+        (data.r, jnp.asarray(cotangent)),
+        with_gradient(lambda r: js.pool(r, mode)),
+        with_gradient(lambda r: obvious_pool(r, mode)),
+        peers,
+        bytes=data.values.nbytes * (1 if mode == "sum" else 2),
+    )
+
+
+@workload("embedding bag gradient", gradient=True, shapes=HEADLINE)
+@workload("embedding bag, table [100k, 64]", must=2.5)
+def embedding_bag(shape, gradient=False):
+    data, table = Data(shape, B, N), normal(100_000, 64)
+    ids = np.random.default_rng(2).integers(0, len(table), N)
+    t_ids, t_table, cotangent = tensor(ids), tensor(table), normal(B, 64)
+    args = jnp.asarray(table), data.r.with_values(ids)
+
+    def obvious(table, ids):
+        return obvious_pool(ids.with_values(table[ids.values]), "sum")
+
+    def bag(table):
+        return F.embedding_bag(t_ids, table, data.t_offsets[:-1], mode="sum")
+
+    def backward(fn):
+        return lambda table, ids, g: jax.vjp(lambda t: fn(t, ids), table)[1](g)[0]
+
+    if not gradient:
+        peers = {"torch embedding_bag": lambda: bag(t_table)}
+        return Case(args, js.embedding_bag, obvious, peers, N * 64 * 4)
+    peers = torch_gradients({"torch embedding_bag": bag}, table, cotangent)
+    args = *args, jnp.asarray(cotangent)
+    return Case(
+        args, backward(js.embedding_bag), backward(obvious), peers, N * 64 * 4 + table.nbytes
+    )
+
+
+@workload("softmax gradient, 1M scalars", gradient=True, shapes=HEADLINE)
+@workload("softmax, 1M scalars", must=1.0)
+def softmax(shape, gradient=False):
+    data = Data(shape, B, 2**20)
+
+    def obvious(r):
+        ids = obvious_ids(r)
+        weights = jnp.exp(r.values - jax.lax.stop_gradient(obvious_pool(r, "max"))[ids])
+        return weights / obvious_pool(r.with_values(weights), "sum")[ids]
+
+    def in_torch(x):
+        ids, offsets = data.t_ids(), data.t_offsets
+        weights = torch.exp(x - torch.segment_reduce(x.detach(), "max", offsets=offsets)[ids])
+        return weights / torch.segment_reduce(weights, "sum", offsets=offsets)[ids]
+
+    def in_numpy():
+        starts, x = data.offsets[:-1], data.values
+        weights = np.exp(x - np.maximum.reduceat(x, starts).repeat(data.lengths))
+        return weights / np.add.reduceat(weights, starts).repeat(data.lengths)
+
+    def ours(r):
+        return js.softmax(r).values
+
+    if not gradient:
+        peers = {"torch segment_reduce": lambda: in_torch(data.t_values), "np reduceat": in_numpy}
+        return Case((data.r,), ours, obvious, peers, 2 * data.values.nbytes)
+    cotangent = normal(2**20, seed=3)
+    peers = torch_gradients({"torch segment_reduce": in_torch}, data.values, cotangent)
+    args = data.r, jnp.asarray(cotangent)
+    return Case(args, with_gradient(ours), with_gradient(obvious), peers, 3 * data.values.nbytes)
+
+
+@workload("cumsum, 1M scalars")
+def cumsum(shape):
+    data = Data(shape, B, 2**20)
+
+    # The baselines subtract from one global sum: fast, but one sequence leaks into the next.
+    def obvious(r):
+        total = jnp.cumsum(r.values)
+        return total - jnp.pad(total, (1, 0))[r.offsets[:-1]][obvious_ids(r)]
+
+    def in_torch():
+        total = data.t_values.cumsum(0)
+        return total - F.pad(total, (1, 0))[data.t_offsets[:-1]][data.t_ids()]
+
+    def in_numpy():
+        total, starts = data.values.cumsum(), data.offsets[:-1]
+        return total - (total[starts] - data.values[starts]).repeat(data.lengths)
+
+    peers = {"torch cumsum": in_torch, "np.cumsum": in_numpy}
+    return Case((data.r,), lambda r: js.cumsum(r).values, obvious, peers, 2 * data.values.nbytes)

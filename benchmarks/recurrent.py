@@ -1,0 +1,112 @@
+"""GRU and LSTM, forward and with the gradient of weights and inputs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+import jaxseq as js
+from benchmarks.workload import DEVICE, SHAPES, Case, Data, obvious_padded, workload
+
+
+def padded_scan(params, x, real):
+    """The masked scan that one writes by hand; returns the final `h`."""
+
+    def step(state, inputs):
+        (h, c), (projected, real) = state, inputs
+        recurrent = h @ params.recurrent_kernel + params.recurrent_bias
+        if isinstance(params, js.GRUParams):
+            (xz, xr, xn), (hz, hr, hn) = jnp.split(projected, 3, 1), jnp.split(recurrent, 3, 1)
+            z = jax.nn.sigmoid(xz + hz)
+            new = (1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h, c
+        else:
+            i, f, g, o = jnp.split(projected + recurrent, 4, 1)
+            c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+            new = jax.nn.sigmoid(o) * jnp.tanh(c), c
+        state = jax.tree.map(lambda a, b: jnp.where(real[:, None], a, b), new, state)
+        return state, state[0]
+
+    zeros = jnp.zeros((len(x), params.hidden_size))
+    projected = x.swapaxes(0, 1) @ params.input_kernel + params.input_bias
+    (h, _), outputs = jax.lax.scan(step, (zeros, zeros), (projected, real.T))
+    return h, outputs
+
+
+def training(run):
+    """Also differentiates the sum of the final state, and puts a weight gradient first."""
+
+    def gradient(params, x, *rest):
+        def loss(params, values):
+            return run(
+                params, x.with_values(values) if isinstance(x, js.Ragged) else values, *rest
+            )[0].sum()
+
+        grads = jax.grad(loss, (0, 1))(params, x.values if isinstance(x, js.Ragged) else x)
+        return grads[0].recurrent_bias.sum(), grads
+
+    return gradient
+
+
+def bucketed(data, params, gradient):
+    """Pads to the next power of two and runs each bucket alone. The padding is not timed."""
+    widths = 2 ** np.ceil(np.log2(np.maximum(data.lengths, 8))).astype(int)
+    groups = [np.flatnonzero(widths == width) for width in np.unique(widths)]
+    buckets = [obvious_padded(js.take(data.r, group), widths[group[0]]) for group in groups]
+    run, order = (
+        jax.jit(training(padded_scan) if gradient else padded_scan),
+        np.concatenate(groups).argsort(),
+    )
+
+    def call():
+        results = jax.block_until_ready([run(params, *bucket) for bucket in buckets])
+        firsts = [np.asarray(result[0]) for result in results]
+        return sum(firsts) if gradient else np.concatenate(firsts)[order]
+
+    return call
+
+
+def layer(shape, kind, batch, mean, inputs, hidden, gradient):
+    data = Data(shape, batch, batch * mean, inputs)
+    torch.manual_seed(0)
+    module = getattr(torch.nn, kind)(inputs, hidden).to(DEVICE)
+    (params,) = js.rnn_from_torch(module.state_dict())
+    packed = pack_sequence(data.t_values.split(data.lengths.tolist()), enforce_sorted=False)
+    packed.data.requires_grad_(gradient)
+
+    def in_torch():
+        with torch.set_grad_enabled(gradient):
+            state = module(packed)[1]
+            h = (state if kind == "GRU" else state[0])[0]
+        if gradient:
+            return torch.autograd.grad(h.sum(), [packed.data, *module.parameters()])[-1].sum()
+        return h
+
+    def ours(params, r):
+        state, outputs = (js.gru if kind == "GRU" else js.lstm)(params, r)
+        return state if kind == "GRU" else state[0], outputs
+
+    def obvious(params, r):
+        return padded_scan(params, *obvious_padded(r, data.longest))
+
+    wrap = training if gradient else lambda run: run
+    return Case(
+        (params, data.r),
+        wrap(ours),
+        wrap(obvious) if data.paddable else None,
+        {"torch packed": in_torch},
+        flops=2 * batch * mean * (inputs + hidden) * params.gates * hidden * (3 if gradient else 1),
+        bucketed=bucketed(data, params, gradient),
+    )
+
+
+for kind, batch, mean, inputs, hidden, musts, shapes in [
+    ("GRU", 64, 40, 128, 128, (1.2, 0.6), SHAPES),
+    ("GRU", 256, 40, 128, 256, (1.2, 0.3), SHAPES[:2]),
+    ("GRU", 32, 200, 64, 64, (0.6, 0.3), SHAPES),
+    ("LSTM", 64, 40, 128, 128, (1.5, 1.5), SHAPES[:1]),
+]:
+    for gradient, must in zip([False, True], musts, strict=True):
+        name = f"{kind}{' gradient' * gradient} B={batch} mean {mean} I={inputs} H={hidden}"
+        sizes = {"batch": batch, "mean": mean, "inputs": inputs, "hidden": hidden}
+        workload(name, must=must, shapes=shapes, kind=kind, gradient=gradient, **sizes)(layer)

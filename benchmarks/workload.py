@@ -1,0 +1,110 @@
+"""What a workload is, and the data that workloads share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import jaxseq as js
+
+SHAPES = ("log-normal", "uniform", "giant")
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+# Padding that would waste more than this is left out: it takes minutes or does not fit in memory.
+MAX_PADDING = 64
+
+
+@dataclasses.dataclass
+class Case:
+    """One job in several libraries. Every contender must return the same numbers."""
+
+    args: tuple[Any, ...]
+    jaxseq: Callable[..., Any]
+    obvious: Callable[..., Any] | None
+    peers: dict[str, Callable[[], Any]]
+    bytes: int = 0  # That must be read or written.
+    flops: int = 0
+    bucketed: Callable[[], Any] | None = None
+    tolerance: float = 2e-3  # Of the largest magnitude; the baselines drift by this much.
+
+
+@dataclasses.dataclass
+class Workload:
+    name: str
+    lengths: str | None
+    must: float  # The most that jaxseq's time over the peer's may be.
+    build: Callable[[], Case]
+
+
+WORKLOADS: list[Workload] = []
+
+
+def workload(name, *, must=1.5, shapes=SHAPES, **options):
+    """Registers a builder once for each distribution of lengths. `must` is for log-normal ones."""
+
+    def register(build):
+        for shape in shapes or [None]:
+            given = (shape,) if shape else ()
+            bound = must if shape in (None, "log-normal") else max(must, 1.5)
+            WORKLOADS.append(Workload(name, shape, bound, lambda a=given: build(*a, **options)))
+        return build
+
+    return register
+
+
+def make_lengths(shape, batch, total, seed=0):
+    """`batch` positive lengths that add up to `total`. The giant holds half of all elements."""
+    rng = np.random.default_rng(seed)
+    weights = rng.lognormal(0, 1, batch) if shape == "log-normal" else rng.uniform(0, 1, batch)
+    if shape == "giant":
+        weights[batch // 3] = weights.sum()
+    lengths = 1 + np.floor(weights / weights.sum() * (total - batch)).astype(np.int64)
+    lengths[: total - lengths.sum()] += 1
+    return lengths
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def tensor(x, grad=False):
+    """The same numbers in torch, with integers as int64."""
+    x = np.asarray(x)
+    if x.dtype == jnp.bfloat16:
+        return tensor(x.astype(np.float32)).bfloat16()
+    return torch.tensor(x, device=DEVICE).requires_grad_(grad)
+
+
+class Data:
+    """One ragged batch in every library."""
+
+    def __init__(self, shape, batch, total, *row, dtype=np.float32):
+        self.lengths = make_lengths(shape, batch, total)
+        self.offsets = np.concatenate([[0], self.lengths.cumsum()])
+        self.values = normal(total, *row).astype(dtype)
+        self.r = js.Ragged(self.values, self.offsets)
+        self.t_values, self.t_lengths = tensor(self.values), tensor(self.lengths)
+        self.t_offsets = tensor(self.offsets)
+        self.longest = int(self.lengths.max())
+        self.paddable = batch * self.longest <= MAX_PADDING * total
+
+    def pieces(self):
+        cuts = self.offsets.tolist()
+        return map(self.values.__getitem__, map(slice, cuts, cuts[1:]))
+
+    def t_ids(self):
+        return torch.repeat_interleave(self.t_lengths, output_size=len(self.values))
+
+
+def obvious_ids(r):
+    return jnp.repeat(jnp.arange(len(r)), jnp.diff(r.offsets), total_repeat_length=r.capacity)
+
+
+def obvious_padded(r, length, fill=0):
+    steps = jnp.arange(length)
+    real = steps < jnp.diff(r.offsets)[:, None]
+    rows = r.values[r.offsets[:-1, None] + steps]
+    return jnp.where(real.reshape(real.shape + (1,) * (rows.ndim - 2)), rows, fill), real

@@ -1,0 +1,17 @@
+"""Settings shared by the tests and the docstring examples."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxseq as js
+
+jax.config.update("jax_num_cpu_devices", 4)
+# The references assume full float32 products, which accelerators do not default to.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True)
+def _names_for_examples(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, js=js, np=np)

@@ -1,0 +1,123 @@
+"""Variable-length sequences for JAX, held as values plus offsets."""
+
+from jaxseq._core.ragged import Ragged
+from jaxseq._core.validity import check, is_valid
+from jaxseq._data.arrow import from_arrow, to_arrow
+from jaxseq._data.awkward import from_awkward, to_awkward
+from jaxseq._data.batching import Batch, batches
+from jaxseq._data.lists import from_list, to_list
+from jaxseq._data.torch import from_torch, to_torch
+from jaxseq._dense.box import crop, paste
+from jaxseq._dense.spread import gather, spread
+from jaxseq._dense.strided import as_strided, strided_copy
+from jaxseq._recurrent.cells import gru_cell, lstm_cell
+from jaxseq._recurrent.layers import gru, lstm, rnn
+from jaxseq._recurrent.params import GRUParams, LSTMParams, rnn_from_torch
+from jaxseq._recurrent.scan import scan
+from jaxseq._sequence.batchwise import concatenate, repeat, take
+from jaxseq._sequence.convert import (
+    from_lengths,
+    from_padded,
+    from_segment_ids,
+    group_by,
+    sequence_mask,
+    to_padded,
+)
+from jaxseq._sequence.cumulative import associative_scan, cumsum
+from jaxseq._sequence.embedding import embedding_bag
+from jaxseq._sequence.normalize import log_softmax, logsumexp, softmax, std, var
+from jaxseq._sequence.rearrange import filter, reshape, reverse, scatter_add, slice, take_along
+from jaxseq._sequence.reduce import (
+    all,
+    any,
+    argmax,
+    argmin,
+    broadcast,
+    first,
+    last,
+    max,
+    mean,
+    min,
+    pool,
+    prod,
+    sum,
+)
+from jaxseq._sequence.sort import argsort, sort
+from jaxseq._sequence.top_k import TopK, kth_value, top_k
+from jaxseq._sequence.windows import conv1d, windows
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "GRUParams",
+    "LSTMParams",
+    "Ragged",
+    "TopK",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "argsort",
+    "as_strided",
+    "associative_scan",
+    "batches",
+    "broadcast",
+    "check",
+    "concatenate",
+    "conv1d",
+    "crop",
+    "cumsum",
+    "embedding_bag",
+    "filter",
+    "first",
+    "from_arrow",
+    "from_awkward",
+    "from_lengths",
+    "from_list",
+    "from_padded",
+    "from_segment_ids",
+    "from_torch",
+    "gather",
+    "group_by",
+    "gru",
+    "gru_cell",
+    "is_valid",
+    "kth_value",
+    "last",
+    "log_softmax",
+    "logsumexp",
+    "lstm",
+    "lstm_cell",
+    "max",
+    "mean",
+    "min",
+    "paste",
+    "pool",
+    "prod",
+    "repeat",
+    "reshape",
+    "reverse",
+    "rnn",
+    "rnn_from_torch",
+    "scan",
+    "scatter_add",
+    "sequence_mask",
+    "slice",
+    "softmax",
+    "sort",
+    "spread",
+    "std",
+    "strided_copy",
+    "sum",
+    "take",
+    "take_along",
+    "to_arrow",
+    "to_awkward",
+    "to_list",
+    "to_padded",
+    "to_torch",
+    "top_k",
+    "var",
+    "windows",
+]

@@ -1,0 +1,1 @@
+"""Checks, offset arithmetic, the shared kernels and the container."""

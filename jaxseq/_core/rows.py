@@ -1,0 +1,151 @@
+"""Moving rows by index: a gather, and as its transpose a scatter-add that does not drift."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxseq._core import dtypes, offsets, tiles
+from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows, within
+from jaxseq._core.transforms import linear, max_over_vmap, vary_like
+
+# A float32 sum of this many terms is within 1e-5 in any order; a row that gets more is "hot".
+_HOT = 128
+_TERMS_PER_BIN = 32
+# XLA stores a scatter's updates before it applies them. Chunks of this size stay in cache.
+_CHUNK_ELEMENTS = 2**16
+_NARROW = 8
+
+Updates = Callable[[Any, int], Array]
+"""`(start, count) -> that range of the rows to scatter`."""
+
+
+def _add_in_chunks(total: Array, index: Array, updates: Updates) -> Array:
+    def add(total: Array, start: Any, count: int) -> Array:
+        rows = updates(start, count).astype(total.dtype)
+        return put_rows(total, lax.dynamic_slice_in_dim(index, start, count), rows, "add")
+
+    def whole(total: Array) -> Array:
+        return add(total, 0, len(index))
+
+    def chunked(total: Array) -> Array:
+        total = lax.fori_loop(0, chunks, lambda i, total: add(total, i * size, size), total)
+        return add(total, chunks * size, rest) if rest else total
+
+    size = max(_CHUNK_ELEMENTS // math.prod(total.shape[1:]), 1)
+    chunks, rest = divmod(len(index), size)
+    if chunks < 16:
+        return whole(total)
+    return lax.platform_dependent(total, cpu=chunked, default=whole)  # type: ignore[no-any-return]
+
+
+def _add_through_bins(total: Array, index: Array, updates: Updates) -> Array:
+    """Deals the terms of each hot row among several bins, which are then summed as a tree."""
+    counts = put_rows(jnp.zeros(len(total), jnp.int32), index, 1, "add")
+    bins = where_rows(counts > _HOT, counts // _TERMS_PER_BIN)
+    row_bins = where_rows(within(index, len(total)), take_rows(bins, index))
+    total = _add_in_chunks(total, jnp.where(row_bins > 0, -1, index), updates)
+
+    def add_hot(_: Any, total: Array) -> Array:
+        size = len(index) // _TERMS_PER_BIN
+        first_bin = jnp.pad(offsets.running_count(bins, size), (1, 0))
+        # Hashed, so that no periodic pattern of indices fills one bin.
+        mixed = lax.iota(jnp.uint32, len(index)) * jnp.uint32(0x9E3779B1)
+        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)
+        choice = lax.rem((mixed >> 1).astype(jnp.int32), jnp.maximum(row_bins, 1))
+        target = jnp.where(row_bins > 0, take_rows(first_bin, index) + choice, -1)
+        empty = vary_like(jnp.zeros((size, *total.shape[1:]), total.dtype), total)
+        partials = _add_in_chunks(empty, target, updates)
+        return tiles.add_grouped(total, offsets.segment_ids(first_bin, size), partials)
+
+    # A loop of at most one step updates in place, where a cond would copy.
+    steps = max_over_vmap(jnp.any(bins > 0).astype(jnp.int32))
+    return lax.fori_loop(0, steps, add_hot, total)  # type: ignore[no-any-return]
+
+
+def _add_in_float64(total: Array, index: Array, updates: Updates) -> Array:
+    with jax.enable_x64(True):
+        return _add_in_chunks(total.astype(jnp.float64), index, updates).astype(total.dtype)
+
+
+def accumulate(total: Array, index: Array, src: Array, src_index: Array | None = None) -> Array:
+    """`total[index[i]] += src[src_index[i]]`, dropping out-of-range rows. Not differentiable."""
+    if total.size == 0 or index.size == 0:
+        return total
+
+    def updates(start: Any, count: int) -> Array:
+        if src_index is None:
+            return lax.dynamic_slice_in_dim(src, start, count)
+        return take_rows(src, lax.dynamic_slice_in_dim(src_index, start, count))
+
+    def using(method: Callable[..., Array]) -> Callable[[Array], Array]:
+        return functools.partial(method, index=index, updates=updates)
+
+    wide = vary_like(dtypes.widen(total), index, src)
+    if wide.dtype != jnp.float32 or len(index) <= _HOT:
+        wide = _add_in_chunks(wide, index, updates)
+    elif math.prod(total.shape[1:]) < _NARROW:  # Counting would cost more than adding.
+        branches = {"cpu": using(_add_in_float64), "default": using(_add_through_bins)}
+        wide = lax.platform_dependent(wide, **branches)
+    else:
+        wide = _add_through_bins(wide, index, updates)
+    return wide.astype(total.dtype)
+
+
+def _gather(x: Array, index: Array) -> Array:
+    return where_rows(within(index, len(x)), take_rows(x, index))
+
+
+def _scatter_add(rows: Array, index: Array, size: int, unique: bool = False) -> Array:
+    total = jnp.zeros((size, *rows.shape[1:]), rows.dtype)
+    if unique:
+        return vary_like(put_rows(total, index, rows), rows)
+    return vary_like(accumulate(total, index, rows), rows)
+
+
+def gather(x: Array, index: Array, *, unique: bool = False) -> Array:
+    """`x[index]`, zero where out of range. `unique` promises that no row is read twice."""
+    transpose = functools.partial(_scatter_add, size=len(x), unique=unique)
+    rows = linear(_gather, transpose, x, index.reshape(-1))
+    return rows.reshape(index.shape + x.shape[1:])
+
+
+@jax.custom_jvp
+def _add(total: Array, index: Array, rows: Array) -> Array:
+    return accumulate(total, index, rows)
+
+
+@_add.defjvp
+def _add_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (total, index, rows), (total_dot, _, rows_dot) = primals, tangents
+    forward = functools.partial(_scatter_add, size=len(total))
+    return _add(total, index, rows), total_dot + linear(forward, _gather, rows_dot, index)
+
+
+def scatter_add(total: Array, index: Array, rows: Array) -> Array:
+    """`total[index[i]] += rows[i]`, dropping out-of-range rows."""
+    if not dtypes.is_inexact(total.dtype):
+        return put_rows(total, index, rows, "max" if total.dtype == bool else "add")
+    return _add(*vary_like((total, index, rows)))
+
+
+def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
+    """`dst[index[i]] = rows[i]`, where the last of colliding writes wins on every backend."""
+    order = iota(len(index))
+    winner = put_rows(jnp.full(len(dst), -1, jnp.int32), index, order, "max")
+    if len(dst) <= 4 * len(index):  # One parallel pass beats a copy and a serial scatter.
+        return where_rows(winner < 0, dst, gather(rows, winner, unique=True))
+    wins = within(index, len(dst)) & (take_rows(winner, index) == order)
+    return put_rows(dst, jnp.where(wins, index, -1 - order), rows, unique_indices=True)
+
+
+def gather_each_feature(x: Array, index: Array) -> Array:
+    """`x[index[i, f], f]`, zero where out of range. No element may be read twice."""
+    if x.size == 0:
+        return jnp.zeros(index.shape, x.dtype)
+    options: Any = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+    return jnp.take_along_axis(x, index, axis=0, **options)

@@ -1,0 +1,52 @@
+"""Asking whether a `Ragged` is valid."""
+
+import jax
+from jax import Array
+from jax.experimental import checkify
+
+from jaxseq._core import checks, offsets
+from jaxseq._core.ragged import Ragged, unpack
+
+_all_valid = jax.jit(offsets.all_valid, static_argnums=1)
+
+
+def is_valid(r: Ragged) -> Array:
+    """Whether the offsets of every level start at 0, never decrease and fit the capacity.
+
+    Traced code cannot raise, so there an op that gets bad input returns an invalid batch, and
+    every later op keeps it invalid.
+
+    Args:
+        r: A batch of any depth.
+
+    Returns:
+        A boolean scalar. Traceable.
+
+    Example:
+        >>> build = jax.jit(lambda lengths: js.from_lengths(jnp.ones(3), lengths))
+        >>> print(js.is_valid(build(jnp.array([2, 1]))), js.is_valid(build(jnp.array([2, 2]))))
+        True False
+    """
+    values, levels = unpack(r, "r", validate=False)
+    return _all_valid(levels, len(values))  # type: ignore[no-any-return]
+
+
+def check(r: Ragged) -> None:
+    """Raises `ValueError` if `r` is invalid.
+
+    On traced offsets this is a `checkify.debug_check`: inert, unless under `checkify.checkify`.
+
+    Args:
+        r: A batch of any depth.
+
+    Example:
+        >>> js.check(js.Ragged.unchecked(jnp.ones(3), jnp.array([0, 5])))
+        Traceback (most recent call last):
+        ValueError: r.offsets end at 5, past the capacity of 3. ...
+    """
+    _, levels = unpack(r, "r")
+    if any(checks.concrete(level) is None for level in levels):
+        message = (
+            "Invalid Ragged: its offsets must start at 0, never decrease and fit the capacity."
+        )
+        checkify.debug_check(is_valid(r), message)

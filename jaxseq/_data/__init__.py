@@ -1,0 +1,1 @@
+"""Host-side data: lists, batching and other libraries."""

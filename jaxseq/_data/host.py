@@ -1,0 +1,64 @@
+"""A batch on the host, in the form that every converter shares: flat values and lengths."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxseq._core import checks
+from jaxseq._core.ragged import Ragged, unpack
+
+
+def require(module: str, extra: str) -> Any:
+    """Imports an optional library."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This converter needs {module}, which comes with the extra jaxseq[{extra}]. "
+            f"In the jaxseq checkout run: pip install '.[{extra}]'"
+        ) from error
+
+
+def offsets_of(lengths: Any, batch: int | None = None) -> np.ndarray:
+    """Offsets for `lengths`, followed by empty sequences up to `batch`."""
+    offsets = np.zeros((len(lengths) if batch is None else batch) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1 : len(lengths) + 1])
+    offsets[len(lengths) + 1 :] = offsets[len(lengths)]
+    return offsets
+
+
+def padded(values: np.ndarray, size: int) -> np.ndarray:
+    """A copy of `values` with zero rows added up to `size`."""
+    result = np.zeros((size, *values.shape[1:]), values.dtype)
+    result[: len(values)] = values
+    return result
+
+
+def assemble(values: np.ndarray, lengths: Sequence[Any]) -> Ragged:
+    """An exact fit for flat values and the lengths of each level, outermost first."""
+    result: Any = np.array(checks.as_array(values, "The data"))  # Never the caller's own buffer.
+    for level in reversed(lengths):
+        result = Ragged(result, offsets_of(level))
+    return result  # type: ignore[no-any-return]
+
+
+def disassemble(r: Ragged, op: str) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A copy of the flat values and the offsets of each level, with every tail cut off."""
+    values, levels = unpack(r, "r")
+    flat, *cuts = (checks.concrete(leaf) for leaf in (values, *levels))
+    trimmed, count = [], len(r)
+    for offsets in cuts:
+        if offsets is None or flat is None:
+            raise TypeError(
+                f"{op} runs on the host, but r is traced. Call it outside jit and vmap."
+            )
+        trimmed.append(offsets[: count + 1].copy())
+        count = offsets[count]
+    return np.array(flat[:count]), trimmed  # type: ignore[index]
+
+
+def without_bfloat16(values: np.ndarray) -> np.ndarray:
+    """Widens, exactly, the float types that only JAX has."""
+    return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)

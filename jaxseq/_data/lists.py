@@ -1,0 +1,118 @@
+"""Python lists of sequences."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxseq._core import checks, dtypes
+from jaxseq._core.ragged import Ragged
+from jaxseq._data import host
+
+
+def _items(x: Any, name: str) -> list[Any]:
+    if isinstance(x, str | bytes | dict) or not np.iterable(x):
+        raise TypeError(f"{name} must be a list of sequences, got {checks.describe(x)}.")
+    return list(x)
+
+
+def flatten_outer(seqs: Any, levels: int, name: str) -> tuple[list[Any], list[list[int]]]:
+    """The innermost sequences of a nested list, and the lengths of the levels above them."""
+    items, lengths = _items(seqs, name), []
+    for _ in range(levels - 1):
+        groups = [_items(item, f"Each item of {name}") for item in items]
+        lengths.append(list(map(len, groups)))
+        items = list(itertools.chain.from_iterable(groups))
+    return items, lengths
+
+
+def _as_sequence(item: Any, i: int) -> np.ndarray:
+    try:
+        array = checks.as_numpy(item, f"Sequence {i} of seqs")
+    except TypeError as error:
+        if isinstance(error.__cause__, ValueError):
+            raise ValueError(
+                f"The elements of sequence {i} of seqs differ in shape. For nested data pass levels=."
+            ) from error
+        raise
+    if array.ndim == 0:
+        raise ValueError(f"seqs must be a list of sequences, but item {i} is the scalar {item!r}.")
+    return array
+
+
+def _join(items: Sequence[Any], dtype: DTypeLike | None) -> tuple[np.ndarray, list[int]]:
+    arrays = [_as_sequence(item, i) for i, item in enumerate(items)]
+    # An empty list says nothing about dtype or shape; an empty array does, if nothing else does.
+    telling = [i for i, array in enumerate(arrays) if len(array)]
+    telling = telling or [i for i, item in enumerate(items) if hasattr(item, "dtype")]
+    row = max((arrays[i].shape[1:] for i in telling), key=len, default=())
+    for i in telling:
+        if len(arrays[i]) and arrays[i].shape[1:] != arrays[telling[0]].shape[1:]:
+            raise ValueError(
+                f"Sequence {i} of seqs has trailing shape {arrays[i].shape[1:]}, but sequence "
+                f"{telling[0]} has {arrays[telling[0]].shape[1:]}. For nested data pass levels=."
+            )
+    found = {arrays[i].dtype for i in telling}
+    if dtype is None:
+        dtype = dtypes.promote(*map(dtypes.canonical, found)) if found else float
+    target = dtypes.canonical(dtype)
+    parts = [array for array in arrays if len(array)] or [np.zeros((0, *row), target)]
+    checks.check_size(sum(map(len, parts)), "The number of elements in seqs")
+    if len(found) > 1:
+        parts = [checks.cast_exactly(part, target, "seqs") for part in parts]
+    return checks.cast_exactly(np.concatenate(parts), target, "seqs"), list(map(len, arrays))
+
+
+def from_list(
+    seqs: Iterable[Any],
+    *,
+    capacity: int | Sequence[int] | None = None,
+    num_sequences: int | None = None,
+    dtype: DTypeLike | None = None,
+    levels: int = 1,
+) -> Ragged:
+    """Packs lists or arrays of different lengths. Runs on the host.
+
+    Fix `capacity` and `num_sequences` to give all batches one shape, and so one compilation.
+
+    Args:
+        seqs: B sequences, each `[length, ...]`; or lists of them, `levels` deep.
+        capacity: N; with several levels one number for each, outermost first. Defaults to an
+            exact fit. The tail is zero.
+        num_sequences: Adds empty sequences up to this number.
+        dtype: Defaults to the common dtype. Values that it cannot hold are refused.
+        levels: The number of ragged axes.
+
+    Example:
+        >>> js.from_list([[1, 2], [3]], capacity=8, num_sequences=3)
+        Ragged([[1, 2], [3], []], dtype=int32, capacity=8)
+        >>> js.from_list([[[1], [2, 3]], [[4]]], levels=2)
+        Ragged([[[1], [2, 3]], [[4]]], dtype=int32, capacity=(3, 4))
+    """
+    depth = checks.as_size(levels, "levels", minimum=1)
+    items, outer = flatten_outer(seqs, depth, "seqs")
+    values, inner = _join(items, dtype)
+    lengths = [*outer, inner]
+    sizes = [checks.fit(len(lengths[0]), num_sequences, "num_sequences", "sequences")]
+    for level, given in zip(lengths, checks.per_level(capacity, depth), strict=True):
+        sizes.append(checks.fit(sum(level), given, "capacity"))
+    result: Any = host.padded(values, sizes[-1])
+    for level in reversed(range(depth)):
+        result = Ragged(result, host.offsets_of(lengths[level], sizes[level]))
+    return result  # type: ignore[no-any-return]
+
+
+def to_list(r: Ragged) -> list[Any]:
+    """Returns one NumPy array `[length, ...]` for each sequence, in nested lists if `r` is nested.
+
+    Example:
+        >>> js.to_list(js.from_list([[1, 2], [3]]))
+        [array([1, 2], dtype=int32), array([3], dtype=int32)]
+    """
+    values, levels = host.disassemble(r, "to_list")
+    items: Any = values
+    for offsets in reversed(levels):
+        items = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+    return items  # type: ignore[no-any-return]

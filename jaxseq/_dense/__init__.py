@@ -1,0 +1,1 @@
+"""Ops on ordinary arrays: strided copies, spread and gather, top-k."""

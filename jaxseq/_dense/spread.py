@@ -1,0 +1,182 @@
+"""Reading and writing slices by index, along any axis."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxseq._core import checks, dtypes, rows
+from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows, within
+from jaxseq._core.checks import Values
+from jaxseq._core.transforms import vary_like
+
+_MODES = ("set", "add", "max", "min")
+
+
+def _run_shape(shape: tuple[int, ...], run: int) -> tuple[int, ...]:
+    if run == 1:
+        return shape
+    return (*shape[:-1], math.prod(shape[-1:]) * run)
+
+
+def _places(index: Array, run: int) -> Array:
+    """Every place in the runs. One that overflows turns negative, and so stays out of range."""
+    return (index.reshape(-1, 1) + iota(run)[None]).reshape(_run_shape(index.shape, run))
+
+
+def _check_runs(index: Array, size: int, run: int, name: str, fix: str) -> None:
+    runs = f" and each run takes {run}" if run > 1 else ""
+    checks.check_range(index, size - run + 1, name, f"The axis has {size} slices{runs}. {fix}")
+
+
+def _along(axis: int, fn: Any, *arrays: Array) -> Any:
+    """Applies a function of leading axes to `axis`. Mapping, unlike a transpose, copies nothing."""
+    for _ in range(axis):
+        fn = jax.vmap(fn)
+    return fn(*arrays)
+
+
+def _read(x: Array, places: Array, fill: Any) -> Array:
+    return where_rows(within(places, len(x)), rows.gather(x, places), fill)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _gather(x: Array, index: Array, fill: Array, axis: int, run: int) -> Array:
+    return _along(axis, lambda x: _read(x, _places(index, run), fill), x)  # type: ignore[no-any-return]
+
+
+def gather(
+    x: Values, index: Values, *, axis: int = 0, run: int = 1, fill: Values | None = None
+) -> Array:
+    """Reads `run` consecutive slices of `x` at each index. The transpose of an adding `spread`.
+
+    Args:
+        x: Any array.
+        index: Integers of any shape. Negative ones do not wrap.
+        axis: The axis of `x` to index.
+        run: How many consecutive slices each index reads.
+        fill: A scalar for places out of range. Without it they are an error or, when traced, NaN.
+
+    Returns:
+        `x` with `axis` replaced by `index.shape`, whose last extent is multiplied by `run`.
+
+    Example:
+        >>> js.gather(jnp.array([10, 11, 12, 13]), [2, 0, 3], run=2, fill=-1)
+        Array([12, 13, 10, 11, 13, -1], dtype=int32)
+    """
+    x, index = checks.as_array(x, "x"), checks.as_indices(index, "index")
+    axis, run = checks.as_axis(axis, x.ndim, "x"), checks.as_size(run, "run", minimum=1)
+    checks.check_size(index.size * run, "index.size * run")
+    if fill is None:
+        _check_runs(index, x.shape[axis], run, "index", "Pass fill= to allow that.")
+    fill = checks.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
+    return _gather(x, index, fill, axis, run)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scatter_extreme(mode: str, dst: Array, index: Array, src: Array) -> Array:
+    return put_rows(dst, index, src, mode)
+
+
+@_scatter_extreme.defjvp
+def _scatter_extreme_jvp(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    dst, index, src = primals
+    result = _scatter_extreme(mode, dst, index, src)
+    best = lax.stop_gradient(result)
+    stays, lands = (dst == best) | (dst != dst), (src == take_rows(best, index)) | (src != src)
+    ties = put_rows(stays.astype(jnp.int32), index, lands.astype(jnp.int32), "add")
+    total = rows.scatter_add(
+        jnp.where(stays, tangents[0], 0), index, jnp.where(lands, tangents[2], 0)
+    )
+    return result, total / jnp.maximum(ties, 1).astype(total.dtype)
+
+
+def _write(dst: Array, index: Array, src: Array, mode: str) -> Array:
+    if mode == "set":
+        return rows.scatter_last(dst, index, src)
+    if mode == "add":
+        return rows.scatter_add(dst, index, src)
+    operands = vary_like((dtypes.widen(dst), index, dtypes.widen(src)))
+    return _scatter_extreme(mode, *operands).astype(dst.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _spread(
+    dst: Array,
+    src: Array,
+    dst_index: Array,
+    src_index: Array | None,
+    axis: int,
+    run: int,
+    mode: str,
+) -> Array:
+    targets = _places(dst_index, run).reshape(-1)
+
+    def move(dst: Array, src: Array) -> Array:
+        if src_index is None:
+            return _write(dst, targets, src.reshape(len(targets), *dst.shape[1:]), mode)
+        src = _read(src, _places(src_index, run).reshape(-1), dtypes.missing(src.dtype))
+        return _write(dst, targets, src, mode)
+
+    return _along(axis, move, dst, src)  # type: ignore[no-any-return]
+
+
+def spread(
+    dst: Values,
+    src: Values,
+    dst_index: Values,
+    src_index: Values | None = None,
+    *,
+    axis: int = 0,
+    run: int = 1,
+    mode: str = "set",
+    drop: bool = False,
+) -> Array:
+    """`dst[dst_index[i] + c] (op)= src[src_index[i] + c]` along `axis`, for each `c < run`.
+
+    Args:
+        dst: The array to update.
+        src: In the dtype of `dst`. Without `src_index`, shaped as `gather(dst, dst_index)` is.
+        dst_index: Integers of any shape. Negative ones do not wrap.
+        src_index: Shaped like `dst_index`; `i * run` by default.
+        axis: The axis of both arrays.
+        run: How many consecutive slices each index moves.
+        mode: `"set"`, where the last of colliding writes wins and alone gets gradient; `"add"`;
+            or `"max"` or `"min"`, which split the gradient among ties.
+        drop: Allow writes out of range, and drop them. Traced ones are always dropped.
+
+    Returns:
+        The new `dst`.
+
+    Example:
+        >>> js.spread(jnp.zeros(4, int), jnp.array([1, 2, 3]), [0, 2, 0], mode="add")
+        Array([4, 0, 2, 0], dtype=int32)
+    """
+    dst, src = checks.as_array(dst, "dst"), checks.as_array(src, "src")
+    targets = checks.as_indices(dst_index, "dst_index")
+    axis, run = checks.as_axis(axis, dst.ndim, "dst"), checks.as_size(run, "run", minimum=1)
+    mode = checks.as_choice(mode, "mode", _MODES)
+    checks.check_same_dtype(dst, "dst", src, "src")
+    checks.check_size(targets.size * run, "dst_index.size * run")
+    if mode in ("max", "min"):
+        checks.check_real(dst.dtype, "dst")
+    sources = None if src_index is None else checks.as_indices(src_index, "src_index")
+    middle = _run_shape(targets.shape, run) if sources is None else src.shape[axis : axis + 1]
+    expected = dst.shape[:axis] + middle + dst.shape[axis + 1 :]
+    if src.shape != expected or (sources is not None and not middle):
+        raise ValueError(
+            f"src must have shape {expected} to spread into dst {dst.shape} along axis {axis} with "
+            f"dst_index {targets.shape} and run={run}, got {src.shape}."
+        )
+    if sources is not None:
+        if sources.shape != targets.shape:
+            raise ValueError(
+                f"src_index must have the shape {targets.shape} of dst_index, got {sources.shape}."
+            )
+        _check_runs(sources, src.shape[axis], run, "src_index", "drop= covers only writes.")
+    if not drop:
+        _check_runs(targets, dst.shape[axis], run, "dst_index", "Pass drop=True to allow that.")
+    return _spread(dst, src, targets, sources, axis, run, mode)  # type: ignore[no-any-return]

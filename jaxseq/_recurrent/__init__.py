@@ -1,0 +1,1 @@
+"""Recurrences: the schedule, `scan` and its derivative, cells and foreign weights."""

@@ -1,0 +1,141 @@
+"""Derivatives of the loop, whose traced bounds have no reverse mode of their own.
+
+All carries satisfy `S = F(weights, x, previous(S))`, where `F` applies the cell to every slot at
+once. So their tangent solves the linear system `dS - J previous(dS) = u`, with `u` the tangent of
+`F` in everything but `S`. One pass of the same loop solves it, and a pass the other way solves its
+transpose. Gradients of weights and inputs are thus large products outside any loop.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxseq._core import dtypes, prefix, rows, slotwise, tiles
+from jaxseq._core import offsets as offset_math
+from jaxseq._core.arrays import take_rows, where_rows
+from jaxseq._core.program import Program
+from jaxseq._core.transforms import vary_like
+from jaxseq._recurrent import loop
+
+
+def _floats(tree: Any) -> list[Array]:
+    return [x for x in jax.tree.leaves(tree) if dtypes.is_inexact(x.dtype)]
+
+
+def _with_floats(
+    tree: Any, floats: Sequence[Array], other: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """Replaces the leaves that `_floats` picks, and passes the rest through `other`."""
+    remaining = iter(floats)
+    return jax.tree.map(lambda x: next(remaining) if dtypes.is_inexact(x.dtype) else other(x), tree)
+
+
+def _add(a: Any, b: Any) -> Any:
+    return jax.tree.map(lax.add, a, b)
+
+
+def _jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """The tangent of `fn(*primals)`, with no work spent on operands that are constant."""
+    (leaves, tree), dots = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    live = [i for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)]
+
+    def of_live(*values: Array) -> Any:
+        given = dict(zip(live, values, strict=True))
+        return fn(*jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_live, [leaves[i] for i in live], [dots[i] for i in live])[1]
+
+
+def _solve(
+    cell: Program,
+    inputs: Any,
+    offsets: Array,
+    reverse: bool,
+    forcing: Any,
+    mask: Callable[[Any], Any],
+) -> Any:
+    """The tangents of all carries and outputs, given their direct parts `forcing`."""
+
+    def of_carry(carry: Any, x: Any) -> tuple[Callable[[Any], Any], Any]:
+        def step(floats: Sequence[Array]) -> Any:
+            return tuple(map(_floats, cell(_with_floats(carry, floats), x)))
+
+        return step, _floats(carry)
+
+    def push(at: Any, dot: Any) -> Any:
+        step, carry = of_carry(*at)
+        return jax.jvp(step, (carry,), (dot,))[1]
+
+    def matvec(dots: Any) -> Any:
+        before = [prefix.shift(dot, offsets, 0, reverse) for dot in dots[0]]
+        return jax.tree.map(lax.sub, dots, mask(jax.vmap(push)(inputs, before)))
+
+    def forward(dot: Any, slot: Any) -> Any:
+        return _add(push(slot[0], dot), slot[1])
+
+    def backward(later: Any, slot: Any) -> Any:
+        step, carry = of_carry(*slot[0])
+        total = _add(later, slot[1][0])
+        return jax.vjp(step, carry)[1]((total, slot[1][1]))[0], total
+
+    batch = len(offsets) - 1
+    zeros = vary_like([jnp.zeros((batch, *x.shape[1:]), x.dtype) for x in forcing[0]], offsets)
+    return lax.custom_linear_solve(
+        matvec,
+        forcing,
+        lambda _, b: loop.run(forward, zeros, (inputs, b), offsets, reverse)[1:],
+        lambda _, b: (loop.run(backward, zeros, (inputs, b), offsets, not reverse)[2], b[1]),
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def run(cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
+    """`loop.run`, differentiable in the cell's weights, `init` and `xs`."""
+    return loop.run(cell, init, xs, offsets, reverse)
+
+
+def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    cell, init, xs, offsets = primals
+    result = _, carries, _ = run(*primals, reverse)
+    capacity = len(jax.tree.leaves(xs)[0])
+    used, starts = offset_math.used(offsets, capacity), prefix.restarts(offsets, capacity, reverse)
+
+    def mask(tree: Any) -> Any:
+        return jax.tree.map(lambda x: where_rows(used, x), tree)
+
+    def cell_inputs(init: Any, xs: Any) -> Any:
+        def previous(first: Array, carry: Array) -> Array:
+            if dtypes.is_inexact(first.dtype):
+                first = tiles.broadcast(first, offsets, capacity)
+            else:
+                first = take_rows(first, offset_math.segment_ids(offsets, capacity))
+            return where_rows(starts, first, jnp.roll(carry, -1 if reverse else 1, 0))
+
+        inputs = jax.tree.map(previous, init, carries), xs
+        return jax.tree.map(lambda x: slotwise.fill_tail(x, used), inputs)
+
+    def every_slot(cell: Program, init: Any, xs: Any) -> Any:
+        outputs = jax.vmap(slotwise.freeze_if_unused(cell, used))(*cell_inputs(init, xs))
+        return mask(tuple(map(_floats, outputs)))
+
+    forcing = _jvp_of_perturbed(every_slot, primals[:3], tangents[:3])
+    carry_dots, output_dots = _solve(cell, cell_inputs(init, xs), offsets, reverse, forcing, mask)
+
+    empty = offset_math.lengths(offsets) == 0
+    last = jnp.where(empty, -1, offsets[:-1] if reverse else offsets[1:] - 1)
+    init_dots = _jvp_of_perturbed(_floats, [init], [tangents[1]])
+    final_dots = [
+        where_rows(empty, first, rows.gather(dot, last, unique=True))
+        for first, dot in zip(init_dots, carry_dots, strict=True)
+    ]
+    floats = [*final_dots, *carry_dots, *output_dots]
+    return result, _with_floats(result, floats, lambda x: np.zeros(x.shape, jax.dtypes.float0))
+
+
+run.defjvp(_run_jvp, symbolic_zeros=True)

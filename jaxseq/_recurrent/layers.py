@@ -1,0 +1,212 @@
+"""GRU and LSTM layers over whole sequences, alone or stacked."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxseq._core import checks, nesting
+from jaxseq._core import offsets as offset_math
+from jaxseq._core.arrays import iota, where_rows
+from jaxseq._core.checks import Values
+from jaxseq._core.ragged import Ragged
+from jaxseq._core.transforms import vary_like
+from jaxseq._recurrent import cells
+from jaxseq._recurrent.cells import State
+from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_params
+from jaxseq._recurrent.scan import run_cell, trace_cell
+
+Stack = Sequence[Sequence[CellParams]]
+"""For each layer, the params of its directions."""
+
+
+def _direction(
+    params: CellParams, init: State, x: Array, offsets: Array, reverse: bool, precision: Any
+) -> tuple[State, Array]:
+    def cell(state: State, projected: Array) -> tuple[State, None]:
+        return cells.step(params, state, projected, precision), None
+
+    params = vary_like(params, init, x, offsets)
+    traced = trace_cell(cell, init, cells.project(params, x, precision), offsets)
+    final, states = run_cell(*traced, offsets, reverse, True)
+    return final, states[0]
+
+
+@functools.partial(jax.jit, static_argnames=("reverse", "stacked", "precision"))
+def _run(
+    stack: Stack,
+    state: State | None,
+    inputs: Array,
+    offsets: Array | None,
+    *,
+    reverse: bool,
+    stacked: bool,
+    precision: Any,
+) -> tuple[State, Array]:
+    """Runs all layers. `inputs` is dense if there are no offsets."""
+    dtype, (stack, state, x) = cells.in_working_dtype(stack, state, inputs)
+    if offsets is None:
+        offsets = iota(len(x) + 1) * x.shape[1]
+        x = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+    x = where_rows(offset_math.used(offsets, len(x)), x)
+    finals: list[State] = []
+    for layer in stack:
+        outputs = []
+        for backward, params in enumerate(layer):
+            if state is None:
+                zeros = jnp.zeros((len(offsets) - 1, params.hidden_size), x.dtype)
+                init: State = (zeros,) if isinstance(params, GRUParams) else (zeros, zeros)
+            else:
+                init = tuple(part[len(finals)] for part in state) if stacked else state
+            final, output = _direction(
+                params, init, x, offsets, reverse or bool(backward), precision
+            )
+            finals.append(final)
+            outputs.append(output)
+        x = jnp.concatenate(outputs, axis=1)
+    final = tuple(map(jnp.stack, zip(*finals, strict=True))) if stacked else finals[0]
+    result = final, x.reshape(*inputs.shape[:-1], x.shape[1])
+    return jax.tree.map(lambda y: y.astype(dtype), result)  # type: ignore[no-any-return]
+
+
+def _checked_run(stack: Stack, x: Any, state: Any, op: str, reverse: bool, precision: Any) -> Any:
+    params, stacked = stack[0][0], op == "rnn"
+    if isinstance(x, Ragged):
+        (values, offsets), batch, ndim = nesting.unpack_flat(x, "x", op), len(x), 2
+    else:
+        if isinstance(x, jax.Array | np.ndarray) and x.ndim == 3:
+            checks.check_size(x.shape[0] * x.shape[1], "B * T")
+        values, offsets, ndim = checks.as_array(x, "x"), None, 3
+        batch = len(values) if values.ndim else 0
+    if values.ndim != ndim:
+        raise ValueError(
+            f"x must be a Ragged with values [N, I] or a dense [B, T, I], got shape {values.shape}."
+        )
+    cells.check_input(params, values.shape)
+    if state is not None:
+        state = cells.as_state(params, state, "state")
+        shape = (sum(map(len, stack)),) * stacked + (batch, params.hidden_size)
+        if any(part.shape != shape for part in state):
+            axes = "[layers * directions, B, H]" if stacked else "[B, H]"
+            got = " and ".join(str(part.shape) for part in state)
+            raise ValueError(f"state must have shape {axes}, here {shape}; got {got}.")
+    final, outputs = _run(
+        stack, state, values, offsets, reverse=bool(reverse), stacked=stacked, precision=precision
+    )
+    return (
+        final[0] if isinstance(params, GRUParams) else final,
+        outputs if offsets is None else Ragged.unchecked(outputs, offsets),
+    )
+
+
+def gru(
+    params: GRUParams,
+    x: Ragged | Values,
+    *,
+    state: Values | None = None,
+    reverse: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[Array, Any]:
+    """Runs a GRU along every sequence. Half precision is computed in float32.
+
+    Args:
+        params: The weights.
+        x: A `Ragged` with values `[N, I]`, or a dense `[B, T, I]`.
+        state: The initial state, `[B, H]`; zeros by default. An empty sequence returns it.
+        reverse: Start at each sequence's own end. Outputs still line up with inputs.
+        precision: Of the matrix products.
+
+    Returns:
+        The final state `[B, H]`, and the state after each element: `x` with H features.
+
+    Example:
+        >>> params = js.GRUParams.init(jax.random.key(0), 3, 4)
+        >>> state, outputs = js.gru(params, js.from_lengths(jnp.ones((7, 3)), [5, 2]))
+        >>> state.shape, outputs.values.shape
+        ((2, 4), (7, 4))
+    """
+    check_params(params, GRUParams, "params")
+    return _checked_run([[params]], x, state, "gru", reverse, precision)  # type: ignore[no-any-return]
+
+
+def lstm(
+    params: LSTMParams,
+    x: Ragged | Values,
+    *,
+    state: tuple[Values, Values] | None = None,
+    reverse: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[tuple[Array, Array], Any]:
+    """Runs an LSTM along every sequence: as `gru`, with a state `(h, c)` of two `[B, H]` arrays.
+
+    Example:
+        >>> params = js.LSTMParams.init(jax.random.key(0), 3, 4)
+        >>> (h, c), outputs = js.lstm(params, js.from_lengths(jnp.ones((7, 3)), [5, 2]))
+        >>> c.shape, outputs.values.shape
+        ((2, 4), (7, 4))
+    """
+    check_params(params, LSTMParams, "params")
+    return _checked_run([[params]], x, state, "lstm", reverse, precision)  # type: ignore[no-any-return]
+
+
+def _as_stack(layers: Any) -> Stack:
+    if not isinstance(layers, list | tuple):
+        raise TypeError(
+            f"layers must be a list of params or of pairs, got {checks.describe(layers)}."
+        )
+    if not layers:
+        raise ValueError("layers must hold at least one layer, got none.")
+    stack = []
+    for i, layer in enumerate(layers):
+        if isinstance(layer, list | tuple) and len(layer) != 2:
+            raise ValueError(
+                f"layers[{i}] must be a pair (forward, backward), got {len(layer)} items."
+            )
+        stack.append(list(layer) if isinstance(layer, list | tuple) else [layer])
+        first = stack[0][0]
+        for params in stack[i]:
+            check_params(
+                params, LSTMParams if isinstance(first, LSTMParams) else GRUParams, f"layers[{i}]"
+            )
+            sizes = (
+                (len(stack[i - 1]) * first.hidden_size if i else first.input_size),
+                first.hidden_size,
+            )
+            if (params.input_size, params.hidden_size) != sizes:
+                raise ValueError(
+                    f"layers[{i}] must have input size {sizes[0]} and hidden size {sizes[1]} to fit "
+                    f"the stack, got {params.input_size} and {params.hidden_size}."
+                )
+    return stack
+
+
+def rnn(
+    layers: Sequence[Any],
+    x: Ragged | Values,
+    *,
+    state: Any = None,
+    precision: lax.PrecisionLike = None,
+) -> tuple[Any, Any]:
+    """Runs stacked, possibly bidirectional layers, as `torch.nn.GRU` and `torch.nn.LSTM` do.
+
+    Args:
+        layers: Params objects or `(forward, backward)` pairs, of one cell type and H.
+        x: A `Ragged` with values `[N, I]`, or a dense `[B, T, I]`.
+        state: `[layers * directions, B, H]`, or for LSTMs a pair `(h, c)` of those.
+        precision: Of the matrix products.
+
+    Returns:
+        The final state, laid out as `state`, and the last layer's outputs, with the features of
+        its directions side by side.
+
+    Example:
+        >>> pair = [js.GRUParams.init(key, 3, 4) for key in jax.random.split(jax.random.key(0))]
+        >>> state, outputs = js.rnn([pair], js.from_lengths(jnp.ones((7, 3)), [5, 1, 1]))
+        >>> state.shape, outputs.values.shape
+        ((2, 3, 4), (7, 8))
+    """
+    return _checked_run(_as_stack(layers), x, state, "rnn", False, precision)  # type: ignore[no-any-return]

@@ -1,0 +1,83 @@
+"""`lax.scan` for every sequence at once."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxseq._core import checks, nesting, program
+from jaxseq._core import offsets as offset_math
+from jaxseq._core.ragged import Ragged
+from jaxseq._core.transforms import vary_like
+from jaxseq._recurrent import derivative
+from jaxseq._recurrent.loop import Cell
+
+
+def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[program.Program, Any, Any]:
+    """Traces `f` on one carry and one element, and returns it with `init` and `xs` to match."""
+
+    def checked(carry: Any, x: Any) -> Any:
+        result = f(carry, x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"f must return a pair (carry, y), got {checks.describe(result)}.")
+        program.check_like(result[0], carry, "f must return a carry like one row of init")
+        return vary_like(jax.tree.map(jax.numpy.asarray, tuple(result)), carry, x)
+
+    cell, (init, xs) = program.trace_loop(checked, (init, xs), offsets, program.row_type)
+    return cell, init, xs
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def run_cell(
+    cell: program.Program, init: Any, xs: Any, offsets: Array, reverse: bool, carries: bool = False
+) -> tuple[Any, Any]:
+    """Returns the final carries, and each slot's output or, if `carries`, its new carry."""
+    capacity = len(jax.tree.leaves(xs)[0])
+    init, xs, offsets = vary_like((init, xs, offsets))
+    final, *per_slot = derivative.run(cell, init, xs, offsets, reverse)
+    final = jax.tree.map(lambda x: offset_math.mark_unreadable(x, offsets, capacity), final)
+    return final, per_slot[0 if carries else 1]
+
+
+def scan(f: Cell, init: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, Any]:
+    """Runs a recurrent cell along every sequence, with no work spent on padding.
+
+    There is no maximum length, and every mode and order of differentiation works, also for
+    weights that `f` closes over.
+
+    Args:
+        f: A pure `f(carry, x) -> (carry, y)` for one sequence's carry and one element. A Flax
+            cell fits as it is, an Equinox one as `lambda h, x: (cell(x, h),) * 2`.
+        init: A pytree of `[B, ...]` arrays. An empty sequence returns its row of it.
+        xs: A `Ragged`, or a pytree of them with equal offsets. Not nested.
+        reverse: Start at each sequence's own end. Outputs still line up with inputs.
+
+    Returns:
+        The final carries, shaped like `init`, and a `Ragged` for each leaf of `y`.
+
+    Example:
+        >>> r = js.from_list([[1, 2, 3], [], [4]])
+        >>> total, before = js.scan(lambda c, x: (c + x, c), jnp.zeros(3, int), r)
+        >>> total
+        Array([6, 0, 4], dtype=int32)
+        >>> before
+        Ragged([[0, 1, 3], [], [0]], dtype=int32, capacity=4)
+    """
+    values, levels = nesting.unpack_tree(xs, "xs")
+    nesting.refuse_nested(levels, "xs", "scan")
+    offsets, batch = levels[0], len(levels[0]) - 1
+
+    def as_carry(path: Any, leaf: Any) -> Array:
+        name = f"init{jax.tree_util.keystr(path)}"
+        array = checks.as_array(leaf, name)
+        if array.shape[:1] != (batch,):
+            raise ValueError(
+                f"{name} must have a leading axis with a row for each of the {batch} sequences, "
+                f"got shape {array.shape}."
+            )
+        return array
+
+    cell, init, values = trace_cell(f, jax.tree.map_with_path(as_carry, init), values, offsets)
+    final, ys = run_cell(cell, init, values, offsets, bool(reverse))
+    return final, jax.tree.map(lambda y: Ragged.unchecked(y, offsets), ys)

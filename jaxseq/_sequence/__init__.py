@@ -1,0 +1,1 @@
+"""Ops within and across the sequences of a `Ragged`."""

@@ -1,0 +1,94 @@
+"""Running results within each sequence."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxseq._core import dtypes, nesting, prefix, program, slotwise
+from jaxseq._core import offsets as offset_math
+from jaxseq._core.arrays import where_rows
+from jaxseq._core.ragged import Ragged, unpack
+from jaxseq._core.transforms import linear, vary_like
+
+
+def _running_sum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
+    sums = prefix.inclusive(lax.add, dtypes.widen(x), offsets, reverse).astype(x.dtype)
+    if exclusive:
+        return prefix.shift(sums, offsets, 0, reverse)
+    return where_rows(offset_math.used(offsets, len(x)), sums)
+
+
+@nesting.per_slot
+def _cumsum(x: Array, offsets: Array, *, reverse: bool, exclusive: bool) -> Array:
+    if x.dtype == bool:
+        x = x.astype(dtypes.of_sum(x.dtype))
+    kernel = functools.partial(_running_sum, exclusive=exclusive)
+    forward, transpose = (functools.partial(kernel, reverse=way) for way in (reverse, not reverse))
+    return linear(forward, transpose, x, offsets)
+
+
+def cumsum(r: Ragged, *, reverse: bool = False, exclusive: bool = False) -> Ragged:
+    """The running sum within each sequence. Shapes are kept.
+
+    As in `jnp.cumsum`, integers keep their dtype: cast narrow ones first if they could overflow.
+
+    Args:
+        r: The batch.
+        reverse: Sum from each sequence's end.
+        exclusive: Leave each element out of its own sum.
+
+    Example:
+        >>> js.cumsum(js.from_list([[1, 2, 3], [4, 5]]))
+        Ragged([[1, 3, 6], [4, 9]], dtype=int32, capacity=5)
+    """
+    return _cumsum(*unpack(r, "r"), reverse=bool(reverse), exclusive=bool(exclusive))  # type: ignore[no-any-return]
+
+
+@nesting.per_slot
+def _associative_scan(xs: Any, offsets: Array, combine: program.Program, *, reverse: bool) -> Any:
+    used = offset_math.used(offsets, len(jax.tree.leaves(xs)[0]))
+    filled = jax.tree.map(lambda x: slotwise.fill_tail(dtypes.widen(x), used), xs)
+    combine = slotwise.freeze_if_unused(combine, used)
+    result = prefix.inclusive(jax.vmap(combine), filled, offsets, reverse)
+    return jax.tree.map(lambda y, x: where_rows(used, y.astype(x.dtype)), result, xs)
+
+
+def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, *, reverse: bool = False) -> Any:
+    """`lax.associative_scan` within each sequence, in parallel.
+
+    Args:
+        fn: An associative `fn(earlier, later)` on pytrees like `elems`, whose arrays have a
+            leading axis over which it works independently. Half precision arrives as float32.
+        elems: A `Ragged`, or a tuple or other pytree of them with equal offsets.
+        reverse: Scan from each sequence's end; `earlier` then holds what comes after.
+
+    Returns:
+        The running results, shaped like `elems`.
+
+    Example:
+        Discounted returns, as the linear recurrence `g[t] = reward[t] + 0.5 * g[t + 1]`:
+
+        >>> reward = js.from_list([[1.0, 1.0, 1.0], [4.0, 4.0]])
+        >>> decay = reward.map(lambda v: jnp.full_like(v, 0.5))
+        >>> def chain(a, b):
+        ...     return a[0] * b[0], b[0] * a[1] + b[1]
+        >>> js.associative_scan(chain, (decay, reward), reverse=True)[1]
+        Ragged([[1.75, 1.5, 1.], [6., 4.]], dtype=float32, capacity=5)
+    """
+    xs, levels = nesting.unpack_tree(elems, "elems")
+
+    def widened_row(array_type: Any) -> Any:
+        return program.row_type(array_type).update(dtype=dtypes.accumulator(array_type.dtype))
+
+    def on_rows(a: Any, b: Any) -> Any:
+        pair = jax.tree.map(lambda x: x[None], (a, b))
+        result = jax.tree.map(dtypes.widen, fn(*pair))
+        program.check_like(result, pair[0], "fn must return what it gets")
+        leaves = [x[0] for x in jax.tree.leaves(result)]
+        return vary_like(jax.tree.unflatten(jax.tree.structure(a), leaves), a)
+
+    combine, (xs, _) = program.trace_loop(on_rows, (xs, xs), levels, retype=widened_row)
+    return _associative_scan(xs, levels, combine, reverse=bool(reverse))

@@ -1,0 +1,171 @@
+"""Table lookup fused with pooling."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxseq._core import checks, dtypes, nesting, rows, tiles
+from jaxseq._core import offsets as offset_math
+from jaxseq._core.arrays import per_row, take_rows, where_rows, within
+from jaxseq._core.checks import Values
+from jaxseq._core.ragged import Ragged, unpack_together
+from jaxseq._core.transforms import linear, vary_like
+from jaxseq._sequence.reduce import Pooled, comparable, first_reaching, normalise, result_dtype
+
+_MODES = ("sum", "mean", "average", "sqrt", "max", "min")
+_SKIP = -1  # The id that stands for padding and the tail below; it adds nothing.
+
+
+def _lookup(table: Array, monoid: tiles.Monoid) -> tiles.Term:
+    def term(ids: Array, index: Array, context: Any) -> Array:
+        found = comparable(take_rows(table, ids))
+        return where_rows(ids != _SKIP, found, monoid.identity(found.dtype))
+
+    return term
+
+
+def _reduce(monoid: tiles.Monoid, table: Array, ids: Array, offsets: Array) -> Array:
+    row_size = math.prod(table.shape[1:])
+    return tiles.reduce(monoid, ids, offsets, _lookup(table, monoid), row_size=row_size)
+
+
+def _sum(table: Array, ids: Array, offsets: Array) -> Array:
+    shape, dtype = table.shape, table.dtype
+
+    def transpose(cotangent: Array, ids: Array, offsets: Array) -> Array:
+        bags = offset_math.segment_ids(offsets, len(ids))
+        return vary_like(rows.accumulate(jnp.zeros(shape, dtype), ids, cotangent, bags), ids)
+
+    return linear(functools.partial(_reduce, tiles.ADD), transpose, table, ids, offsets)
+
+
+@jax.custom_jvp
+def _weighted_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
+    def term(slot: tuple[Array, Array], index: Array, context: Any) -> Array:
+        found = dtypes.widen(take_rows(table, slot[0]))
+        return where_rows(slot[0] != _SKIP, found * per_row(slot[1], found.ndim))
+
+    row_size = math.prod(table.shape[1:])
+    return tiles.reduce(tiles.ADD, (ids, weights), offsets, term, row_size=row_size)
+
+
+@_weighted_sum.defjvp
+def _weighted_sum_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    table, weights, ids, offsets = primals
+
+    def unfused(table: Array, weights: Array) -> Array:
+        found = rows.gather(dtypes.widen(table), ids)
+        return tiles.segment_sum(
+            found * per_row(where_rows(ids != _SKIP, weights), found.ndim), offsets
+        )
+
+    return _weighted_sum(*primals), jax.jvp(unfused, (table, weights), tangents[:2])[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _extreme(monoid: tiles.Monoid, table: Array, ids: Array, offsets: Array) -> Array:
+    return _reduce(monoid, table, ids, offsets)
+
+
+@_extreme.defjvp
+def _extreme_jvp(monoid: tiles.Monoid, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    table, ids, offsets = primals
+    result = _extreme(monoid, table, ids, offsets)
+    extreme, lookup = lax.stop_gradient(result), _lookup(lax.stop_gradient(table), monoid)
+    slot = first_reaching(extreme, ids, offsets, lookup, eligible=lambda ids: ids != _SKIP)
+    winner = where_rows(within(slot, len(ids)), take_rows(ids, slot), _SKIP)
+    width = math.prod(table.shape[1:])
+    columns = dtypes.widen(tangents[0]).reshape(len(table), width)
+    chosen = jax.vmap(rows.gather, 1, 1)(columns, winner.reshape(len(winner), width))
+    return result, chosen.reshape(result.shape)
+
+
+@nesting.per_sequence
+def _embedding_bag(
+    ids: Array,
+    offsets: Array,
+    table: Array,
+    weights: Array | None,
+    *,
+    mode: str,
+    padding: int | None,
+) -> Array:
+    def count(flags: Array) -> Array:
+        return tiles.reduce(tiles.ADD, flags, offsets, lambda x, *_: x.astype(jnp.int32))
+
+    dtype = result_dtype(table.dtype if weights is None else dtypes.promote(table, weights), mode)
+    counted = offset_math.used(offsets, len(ids))
+    if padding is not None:
+        counted &= ids != padding
+    stray = counted & ~within(ids, len(table))
+    ids = jnp.where(counted & ~stray, ids, _SKIP)
+    counts = offset_math.lengths(offsets) if padding is None else count(counted)
+    table = table.astype(dtype)
+    if mode in ("max", "min"):
+        monoid = tiles.MAX if mode == "max" else tiles.MIN
+        result = where_rows(counts > 0, _extreme(monoid, *vary_like((table, ids, offsets))))
+    elif weights is None:
+        result = normalise(_sum(table, ids, offsets), counts, mode)
+    else:
+        weights = dtypes.widen(weights.astype(dtype))
+        result = _weighted_sum(*vary_like((table, weights, ids, offsets)))
+    clean = vary_like(jnp.zeros(len(counts), jnp.int32), ids, offsets)
+    strays = lax.cond(jnp.any(stray), count, lambda _: clean, stray)
+    return where_rows(strays == 0, result.astype(dtype), dtypes.missing(dtype))
+
+
+def embedding_bag(
+    table: Values,
+    ids: Ragged,
+    *,
+    mode: str = "sum",
+    weights: Ragged | None = None,
+    padding_idx: int | None = None,
+) -> Pooled:
+    """Looks up `table[ids]` and pools each sequence, without storing the `[N, D]` rows.
+
+    Args:
+        table: `[V, ...]`.
+        ids: Integers `[N]` in `[0, V)`. A traced id out of range makes its bag NaN.
+        mode: `"sum"`, `"mean"`, `"sqrt"`, `"max"` or `"min"`.
+        weights: `[N]` with the offsets of `ids`: a factor for each row. For `"sum"` only.
+        padding_idx: An id that does not count, not even towards a mean. It is compared as it is,
+            so it may lie outside the table, and -1 does not mean the last row.
+
+    Returns:
+        `[B, ...]`; zeros for an empty bag. For nested `ids`, a `Ragged` one level less deep.
+
+    Example:
+        >>> table = jnp.array([[1.0, 0.0], [0.0, 1.0], [4.0, 4.0]])
+        >>> js.embedding_bag(table, js.from_list([[0, 2], [], [1]]), mode="mean").tolist()
+        [[2.5, 2.0], [0.0, 0.0], [0.0, 1.0]]
+    """
+    mode = checks.as_choice(mode, "mode", _MODES).replace("average", "mean")
+    table = checks.as_array(table, "table")
+    if table.ndim == 0:
+        raise ValueError("table must have shape [V, ...], got a scalar.")
+    if mode in ("max", "min"):
+        checks.check_real(table.dtype, "table")
+    if weights is not None and mode != "sum":
+        raise ValueError(f"weights works with mode='sum' only, got mode={mode!r}.")
+    given = [ids] if weights is None else [ids, weights]
+    (index, *factors), levels = unpack_together(given, ["ids", "weights"][: len(given)])
+    if factors and factors[0].ndim != 1:
+        raise ValueError(f"weights must be one number per id, got shape {factors[0].shape}.")
+    index = checks.as_indices(index, "ids", ndim=1)
+    padding = (
+        None
+        if padding_idx is None
+        else int(checks.as_indices(checks.as_int(padding_idx, "padding_idx"), "padding_idx"))
+    )
+    host = nesting.host_values(index, levels)
+    if host is not None:
+        host = host if padding is None else host[host != padding]
+        checks.check_range(host, len(table), "ids", "Mark ids to ignore with padding_idx=.")
+    return _embedding_bag(
+        index, levels, table, factors[0] if factors else None, mode=mode, padding=padding
+    )
