@@ -1,0 +1,44 @@
+# Each target creates or reuses a virtual environment and installs what it needs.
+# Another interpreter gets its own: make test PYTHON=python3.12
+PYTHON ?= python3
+VENV ?= .venv$(if $(filter-out python3,$(PYTHON)),-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())'))
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --dist loadgroup
+
+.PHONY: demo test test-core lint bench docs notebooks dist
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/speaker_id.py
+
+test: $(VENV)/.has-test
+	$(PYTEST) $(ARGS)
+
+test-core: $(VENV)/.has-test-core
+	$(PYTEST) tests/test_golden.py tests/test_rules.py $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks '$(FILTER)' $(ARGS)
+
+# Runs the notebooks too.
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build -q -W --keep-going -E docs build/docs
+
+# Refreshes the outputs that are stored in the notebooks.
+notebooks: $(VENV)/.has-docs
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+dist: $(VENV)/.has-dist
+	$(BIN)/python -m build
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,149 @@
+"""Building batches and comparing results, without going through the code under test."""
+
+import contextlib
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxseq as js
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def offsets_of(lengths):
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+
+
+def ragged(seqs, tail=(), dtype=np.float32):
+    """A batch of lists of scalars, followed by the given tail."""
+    values = np.asarray([*itertools.chain(*seqs), *tail], dtype)
+    return js.Ragged(values, offsets_of([len(seq) for seq in seqs]))
+
+
+def random_batch(lengths, row=(), capacity=None, tail=np.nan, seed=0):
+    offsets = offsets_of(lengths)
+    values = normal(offsets[-1] + 3 if capacity is None else capacity, *row, seed=seed)
+    values[offsets[-1] :] = tail
+    return js.Ragged(values, offsets)
+
+
+def rows(result):
+    """One NumPy array for each sequence of a batch, or for each row of a dense result."""
+    if not isinstance(result, js.Ragged):
+        return list(np.asarray(result))
+    inner = (
+        rows(result.values) if isinstance(result.values, js.Ragged) else np.asarray(result.values)
+    )
+    return [inner[a:b] for a, b in itertools.pairwise(np.asarray(result.offsets))]
+
+
+def lists(result):
+    def plain(x):
+        return [plain(item) for item in x] if isinstance(x, list) else x.tolist()
+
+    return plain(rows(result))
+
+
+def tail_of(r):
+    count = len(r)
+    for offsets in r.levels:
+        count = np.asarray(offsets)[count]
+    return np.asarray(r.flat_values)[count:]
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    got, expected = np.asarray(got), np.asarray(expected)
+    assert got.shape == expected.shape
+    if got.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, expected)
+    else:
+        got, expected = got.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_rows(result, expected, tolerance=1e-5):
+    """Compares each sequence, and checks that a ragged result is valid and has a zero tail."""
+    for got, wanted in zip(rows(result), expected, strict=True):
+        assert_close(got, wanted, tolerance)
+    if isinstance(result, js.Ragged):
+        assert result.offsets.dtype == np.int32
+        assert np.asarray(result.offsets)[-1] <= result.capacity
+        assert not tail_of(result).any()
+
+
+def assert_trees_close(got, expected, tolerance=1e-5):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert_close(a, b, tolerance)
+
+
+def total(result):
+    """The sum of a result's values."""
+    return jnp.sum(result.flat_values if isinstance(result, js.Ragged) else result)
+
+
+def gradient(fn, r):
+    """The gradient of the summed `fn(r)` in the values of `r`."""
+    return jax.jit(jax.grad(lambda v, r: total(fn(r.with_flat_values(v)))))(r.flat_values, r)
+
+
+def stack(batches):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
+
+
+def order(x, descending=False):
+    """NumPy's stable argsort along axis 0, where NaN is highest; ties keep their order."""
+    x = x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
+    if not descending:
+        return np.argsort(x, axis=0, kind="stable")
+    return (len(x) - 1 - np.argsort(x[::-1], axis=0, kind="stable"))[::-1]
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def reference_step(params, state, x):
+    """One GRU or LSTM step in float64 NumPy. A state is `(h, c)`; a GRU ignores `c`."""
+    (h, c), size = state, params.hidden_size
+    W, U = np.float64(params.input_kernel), np.float64(params.recurrent_kernel)
+    b, d = (
+        np.zeros(W.shape[1]) if a is None else np.float64(a)
+        for a in (params.input_bias, params.recurrent_bias)
+    )
+    if isinstance(params, js.LSTMParams):
+        i, f, g, o = np.split(x @ W + b + h @ U + d, 4, -1)
+        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+        return sigmoid(o) * np.tanh(c), c
+    (xz, xr, xn), (hz, hr, hn) = np.split(x @ W + b, 3, -1), np.split(h @ U + d, 3, -1)
+    z, r = sigmoid(xz + hz), sigmoid(xr + hr)
+    reset = r * hn if params.reset_after else (r * h) @ U[:, 2 * size :] + d[2 * size :]
+    return (1 - z) * np.tanh(xn + reset) + z * h, c
+
+
+def reference_layer(params, seq, reverse=False, h=None):
+    """The final `h`, and `h` after each element."""
+    zeros = np.zeros(params.hidden_size)
+    state, outputs = (zeros if h is None else h, zeros), np.zeros((len(seq), params.hidden_size))
+    for t in reversed(range(len(seq))) if reverse else range(len(seq)):
+        state = reference_step(params, state, seq[t])
+        outputs[t] = state[0]
+    return state[0], outputs
+
+
+@contextlib.contextmanager
+def count_compilations():
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
