@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import jaxseq as js
 
@@ -15,3 +16,8 @@ jax.config.update("jax_default_matmul_precision", "highest")
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, js=js, np=np)
+
+
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.register_profile("long", max_examples=1500, deadline=None)
+settings.load_profile("quick")

@@ -60,7 +60,9 @@ def loss_and_gradients(mesh):
 def distribute(batch, mesh):
     """Each host uploads only the shards of its own devices."""
     sharding = NamedSharding(mesh, P("d"))
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), batch)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), batch
+    )
 
 
 def train(count):
@@ -83,7 +85,9 @@ def train(count):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--examples", type=int, default=4000)
     parser.add_argument("--distributed", action="store_true")
     parser.add_argument("--coordinator")

@@ -72,7 +72,9 @@ def train(examples, seed=0):
 def best_guesses(model, examples, k):
     """`[examples, k]`: the likeliest speakers of each utterance."""
     batches = js.batches(examples, **SIZES)
-    guesses = (np.asarray(js.top_k(model(data["frames"]), k).indices)[mask] for data, mask in batches)
+    guesses = (
+        np.asarray(js.top_k(model(data["frames"]), k).indices)[mask] for data, mask in batches
+    )
     return np.concatenate(list(guesses))
 
 

@@ -3,10 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import Tree, vary_like
+
+# Below this many elements, the time to compile matters more than the time to run.
+LARGE = 2**14
+# From this many elements on, moving a row costs more than handling its index.
+WIDE = 8
 
 
 def iota(size: int) -> Array:
@@ -48,3 +54,19 @@ def fold(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Ar
         return terms[0]
     half = len(terms) // 2
     return combine(fold(combine, terms[:half]), fold(combine, terms[half:]))
+
+
+def stored(tree: Tree) -> Tree:
+    """Keeps XLA on CPU from fusing how `tree` is computed into the loops that read it.
+
+    A fused gather stops such a loop from being vectorised. `optimization_barrier` alone will not
+    do, as jax 0.10 drops it before fusing; the operands of a conditional are always stored.
+    """
+
+    def through_a_conditional(tree: Tree) -> Tree:
+        always = lax.optimization_barrier(True)
+        return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+    if all(x.size < LARGE for x in jax.tree.leaves(tree)):
+        return tree
+    return lax.platform_dependent(tree, cpu=through_a_conditional, default=lambda tree: tree)

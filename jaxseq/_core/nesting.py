@@ -4,7 +4,6 @@ A kernel takes `(values, offsets, *arrays, **static)`. It sees the innermost lev
 sequences in an outer level's tail are empty. The op takes `levels` in place of `offsets`.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any

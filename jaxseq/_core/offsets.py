@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._core import dtypes
-from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows
+from jaxseq._core.arrays import LARGE, iota, put_rows, stored, take_rows, where_rows
+from jaxseq._core.transforms import vary_like
 
+WORD = 32
 _BLOCK = 32
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -45,19 +47,56 @@ def used(offsets: Array, capacity: int) -> Array:
     return iota(capacity) < offsets[-1]
 
 
-@jax.jit(static_argnums=1)
-def segment_ids(offsets: Array, capacity: int) -> Array:
-    """Each slot's sequence; the number of sequences in the tail."""
+def bitmask(places: Array, words: int) -> Array:
+    """`[words]` uint32 with a bit set for each of the sorted `places` that is in range."""
+    new = places != jnp.pad(places[:-1], (1, 0), constant_values=-1)
+    bits = jnp.uint32(1) << (places & (WORD - 1)).astype(jnp.uint32)
+    return put_rows(jnp.zeros(words, jnp.uint32), jnp.where(new, places >> 5, -1), bits, "add")
+
+
+def _ids_by_counting(offsets: Array, capacity: int) -> Array:
     batch = len(offsets) - 1
     dtype = jnp.float32 if batch <= _EXACT_IN_FLOAT32 else jnp.int32
     ends = put_rows(jnp.zeros(capacity, dtype), offsets[1:], 1, "add")
     return running_count(ends, batch).astype(jnp.int32)
 
 
-def locate(offsets: Array, capacity: int) -> tuple[Array, Array]:
-    """Each slot's sequence, and its position in it (0 in the tail)."""
-    ids = segment_ids(offsets, capacity)
-    return ids, where_rows(used(offsets, capacity), iota(capacity) - take_rows(offsets, ids))
+def _expand_by_bits(table: Array, offsets: Array, capacity: int) -> Array:
+    """Counts the starts up to each slot in a bitmask, so that only the result has N entries."""
+    last = jnp.pad(lengths(offsets) > 0, (0, 1), constant_values=True)  # Of equal offsets.
+    rank = running_count(last.astype(jnp.int32), len(offsets)) - 1
+    packed = put_rows(jnp.zeros_like(vary_like(table, offsets)), jnp.where(last, rank, -1), table)
+    words = bitmask(offsets, -(-capacity // WORD))
+    counts = lax.population_count(words).astype(jnp.int32)
+    before = running_count(counts, len(offsets)) - counts - 1
+    within = lax.population_count(words[:, None] << np.arange(WORD, dtype=np.uint32)[None, ::-1])
+    return stored(take_rows(packed, before[:, None] + within.astype(jnp.int32))).ravel()[:capacity]
+
+
+def _is_sparse(offsets: Array, capacity: int) -> bool:
+    return capacity >= max(8 * LARGE, 16 * len(offsets))
+
+
+@jax.jit(static_argnums=1)
+def segment_ids(offsets: Array, capacity: int) -> Array:
+    """Each slot's sequence; the number of sequences in the tail."""
+    if _is_sparse(offsets, capacity):
+        return _expand_by_bits(iota(len(offsets)), offsets, capacity)
+    return _ids_by_counting(offsets, capacity)
+
+
+@jax.jit(static_argnums=2)
+def expand(x: Array, offsets: Array, capacity: int) -> Array:
+    """Row `i` of `[B, ...]` in every slot of sequence `i`; the tail is unspecified."""
+    if x.ndim == 1 and _is_sparse(offsets, capacity):
+        return _expand_by_bits(jnp.pad(x, (0, 1)), offsets, capacity)
+    return take_rows(x, segment_ids(offsets, capacity))
+
+
+def positions(offsets: Array, capacity: int) -> Array:
+    """Each slot's place in its sequence; 0 in the tail."""
+    starts = expand(offsets[:-1], offsets, capacity)
+    return where_rows(used(offsets, capacity), iota(capacity) - starts)
 
 
 def boundaries(offsets: Array, capacity: int) -> Array:

@@ -1,5 +1,7 @@
 """The one ordering behind top-k, sorting and argmax."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,3 +29,21 @@ def order_key(x: Array, *, flip: bool = False) -> Array:
     else:
         key = x.astype(wide)
     return ~key if flip else key
+
+
+def flip_negatives(bits: Array) -> Array:
+    """Maps float32 bit patterns to the int32 of the same order, and back."""
+    return bits ^ ((bits >> 31) & np.iinfo(np.int32).max)
+
+
+def highest_key(is_reached: Callable[[Array], Array], like: Array) -> Array:
+    """For each element of `like`, the highest key that `is_reached`, found bit by bit."""
+
+    def try_bit(key: Array, bit: Array) -> tuple[Array, None]:
+        raised = key + (jnp.ones((), key.dtype) << bit)  # The top bit wraps round to zero.
+        return jnp.where(is_reached(raised), raised, key), None
+
+    bits = jnp.arange(8 * like.dtype.itemsize, dtype=like.dtype)
+    return lax.scan(try_bit, jnp.full_like(like, dtypes.limits(like.dtype)[0]), bits, reverse=True)[
+        0
+    ]

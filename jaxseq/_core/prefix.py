@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import where_rows
+from jaxseq._core.arrays import iota, where_rows
+from jaxseq._core.offsets import WORD
 from jaxseq._core.transforms import vary_like
-
-_BLOCK = 32
 
 Combine = Callable[[Any, Any], Any]
 
@@ -26,30 +25,41 @@ def _extend(combine: Combine, before: Any, x: Any, restart: Array) -> Any:
     return _where(restart, x, combine(_where(restart, inert, before), _where(restart, inert, x)))
 
 
-def _scan(combine: Combine, xs: Any, restart: Array) -> Any:
-    """Scans all blocks in step, then the blocks' totals, then joins the two."""
-    size = len(restart)
-    width = min(_BLOCK, size)
-    blocks = -(-size // width)
+def _scan(combine: Combine, xs: Any, marks: Array, used: Array, reverse: bool) -> Any:
+    """Scans all blocks in step for their totals, scans those, then the blocks again from there.
 
-    def columns(x: Array) -> Array:
-        if spare := blocks * width - len(x):
+    The scan restarts at the sorted slots `marks`, and at every slot from `used` on.
+    """
+    size = len(jax.tree.leaves(xs)[0])
+    width = min(WORD, size)
+    blocks = -(-size // width)
+    words, room = offset_math.bitmask(marks, blocks), used - iota(blocks) * width
+    opening = width - 1 if reverse else 0
+
+    def to_columns(x: Array) -> Array:
+        if spare := blocks * width - size:
             x = jnp.concatenate([x, jnp.broadcast_to(x[-1:], (spare, *x.shape[1:]))])
         return x.reshape(blocks, width, *x.shape[1:]).swapaxes(0, 1)
 
-    def step(carry: tuple[Any, Array], column: tuple[Any, Array, Array]) -> Any:
-        (before, seen), (x, restart, opens) = carry, column
-        carry = _extend(combine, before, x, restart | opens), seen | restart
-        return carry, carry
+    def sweep(carried: Any) -> Any:
+        def step(before: Any, column: tuple[Any, Array]) -> Any:
+            x, j = column
+            restart = ((words >> j.astype(jnp.uint32)) & 1 == 1) | (j >= room)
+            return (
+                _extend(combine, before, x, restart | ((carried is None) & (j == opening))),
+            ) * 2
 
-    flags = columns(jnp.pad(restart, (0, -size % width), constant_values=True))
-    xs = jax.tree.map(columns, xs)
-    start = vary_like((jax.tree.map(lambda x: x[0], xs), flags[0]))
-    (totals, closed), (local, seen) = lax.scan(step, start, (xs, flags, jnp.arange(width) == 0))
+        start = jax.tree.map(lambda x: x[0], columns) if carried is None else carried
+        return lax.scan(step, start, (columns, iota(width)), reverse=reverse)
+
+    columns = jax.tree.map(to_columns, xs)
+    totals, result = sweep(None)
     if blocks > 1:
-        carried = jax.tree.map(lambda x: jnp.roll(x, 1, 0), _scan(combine, totals, closed))
-        local = jax.vmap(lambda x, seen: _extend(combine, carried, x, seen))(local, seen)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:size], local)
+        totals = _scan(combine, totals, marks >> 5, -(-used // WORD), reverse)
+        _, result = sweep(jax.tree.map(lambda x: jnp.roll(x, -1 if reverse else 1, 0), totals))
+    return jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(blocks * width, *x.shape[2:])[:size], result
+    )
 
 
 def restarts(offsets: Array, capacity: int, reverse: bool) -> Array:
@@ -60,15 +70,9 @@ def restarts(offsets: Array, capacity: int, reverse: bool) -> Array:
 
 def inclusive(combine: Combine, xs: Any, offsets: Array, reverse: bool = False) -> Any:
     """Scans a pytree of `[N, ...]` arrays within each sequence. The tail passes through."""
-    capacity = len(jax.tree.leaves(xs)[0])
-    if capacity == 0:
+    if len(jax.tree.leaves(xs)[0]) == 0:
         return xs
-
-    def orient(tree: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.flip(x, 0), tree) if reverse else tree
-
-    xs, restart = vary_like((xs, restarts(offsets, capacity, reverse)))
-    return orient(_scan(combine, orient(xs), orient(restart).at[0].set(True)))
+    return _scan(combine, vary_like(xs, offsets), offsets - int(reverse), offsets[-1], reverse)
 
 
 def shift(x: Array, offsets: Array, identity: Any, reverse: bool = False) -> Array:

@@ -16,10 +16,11 @@ from jax.typing import DTypeLike
 
 from jaxseq._core import checks, display, operators, program, slotwise
 from jaxseq._core import offsets as offset_math
+from jaxseq._core.transforms import vary_like
 
 _lengths = jax.jit(offset_math.lengths)
 _used = jax.jit(offset_math.used, static_argnums=1)
-_positions = jax.jit(lambda offsets, size: offset_math.locate(offsets, size)[1], static_argnums=1)
+_positions = jax.jit(offset_math.positions, static_argnums=1)
 
 
 def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged, Any], Ragged]:
@@ -180,6 +181,7 @@ class Ragged:
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=4)
         """
         values, levels = unpack(self, "This Ragged")
+        values = vary_like(values, levels)
         traced = program.trace(fn, values)
         shape = getattr(traced.out_types, "shape", None)
         if shape is None or shape[:1] != values.shape[:1]:

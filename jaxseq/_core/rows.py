@@ -10,24 +10,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._core import dtypes, offsets, tiles
-from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows, within
-from jaxseq._core.transforms import linear, max_over_vmap, vary_like
+from jaxseq._core.arrays import WIDE, iota, put_rows, take_rows, where_rows, within
+from jaxseq._core.transforms import linear, update_if, vary_like
 
 # A float32 sum of this many terms is within 1e-5 in any order; a row that gets more is "hot".
 _HOT = 128
 _TERMS_PER_BIN = 32
-# XLA stores a scatter's updates before it applies them. Chunks of this size stay in cache.
+# XLA stores computed updates before it scatters them. Chunks of this size stay in cache.
 _CHUNK_ELEMENTS = 2**16
-_NARROW = 8
 
-Updates = Callable[[Any, int], Array]
-"""`(start, count) -> that range of the rows to scatter`."""
+Updates = tuple[Array, Array | None]
+"""The rows to scatter: an array, and optionally which of its rows."""
 
 
-def _add_in_chunks(total: Array, index: Array, updates: Updates) -> Array:
+def _add_plainly(total: Array, index: Array, updates: Updates) -> Array:
+    src, src_index = updates
+
     def add(total: Array, start: Any, count: int) -> Array:
-        rows = updates(start, count).astype(total.dtype)
-        return put_rows(total, lax.dynamic_slice_in_dim(index, start, count), rows, "add")
+        def cut(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, count)
+
+        rows = cut(src) if src_index is None else take_rows(src, cut(src_index))
+        return put_rows(total, cut(index), rows.astype(total.dtype), "add")
 
     def whole(total: Array) -> Array:
         return add(total, 0, len(index))
@@ -38,38 +42,39 @@ def _add_in_chunks(total: Array, index: Array, updates: Updates) -> Array:
 
     size = max(_CHUNK_ELEMENTS // math.prod(total.shape[1:]), 1)
     chunks, rest = divmod(len(index), size)
-    if chunks < 16:
+    if chunks < 16 or (src_index is None and src.dtype == total.dtype):
         return whole(total)
-    return lax.platform_dependent(total, cpu=chunked, default=whole)  # type: ignore[no-any-return]
+    return lax.platform_dependent(total, cpu=chunked, default=whole)
 
 
 def _add_through_bins(total: Array, index: Array, updates: Updates) -> Array:
     """Deals the terms of each hot row among several bins, which are then summed as a tree."""
     counts = put_rows(jnp.zeros(len(total), jnp.int32), index, 1, "add")
-    bins = where_rows(counts > _HOT, counts // _TERMS_PER_BIN)
-    row_bins = where_rows(within(index, len(total)), take_rows(bins, index))
-    total = _add_in_chunks(total, jnp.where(row_bins > 0, -1, index), updates)
+    cold = jnp.where(take_rows(counts, index) > _HOT, -1, index)
+    total = _add_plainly(total, cold, updates)
 
-    def add_hot(_: Any, total: Array) -> Array:
+    def add_hot(total: Array) -> Array:
+        # Tied to the carry, or XLA would hoist this work out of the loop and always do it.
+        total, terms, rows = lax.optimization_barrier((total, counts, index))
+        bins = where_rows(terms > _HOT, terms // _TERMS_PER_BIN)
+        row_bins = where_rows(within(rows, len(total)), take_rows(bins, rows))
         size = len(index) // _TERMS_PER_BIN
         first_bin = jnp.pad(offsets.running_count(bins, size), (1, 0))
         # Hashed, so that no periodic pattern of indices fills one bin.
         mixed = lax.iota(jnp.uint32, len(index)) * jnp.uint32(0x9E3779B1)
         mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)
         choice = lax.rem((mixed >> 1).astype(jnp.int32), jnp.maximum(row_bins, 1))
-        target = jnp.where(row_bins > 0, take_rows(first_bin, index) + choice, -1)
+        target = jnp.where(row_bins > 0, take_rows(first_bin, rows) + choice, -1)
         empty = vary_like(jnp.zeros((size, *total.shape[1:]), total.dtype), total)
-        partials = _add_in_chunks(empty, target, updates)
+        partials = _add_plainly(empty, target, updates)
         return tiles.add_grouped(total, offsets.segment_ids(first_bin, size), partials)
 
-    # A loop of at most one step updates in place, where a cond would copy.
-    steps = max_over_vmap(jnp.any(bins > 0).astype(jnp.int32))
-    return lax.fori_loop(0, steps, add_hot, total)  # type: ignore[no-any-return]
+    return update_if(jnp.any(counts > _HOT), add_hot, total)
 
 
 def _add_in_float64(total: Array, index: Array, updates: Updates) -> Array:
     with jax.enable_x64(True):
-        return _add_in_chunks(total.astype(jnp.float64), index, updates).astype(total.dtype)
+        return _add_plainly(total.astype(jnp.float64), index, updates).astype(total.dtype)
 
 
 def accumulate(total: Array, index: Array, src: Array, src_index: Array | None = None) -> Array:
@@ -77,18 +82,15 @@ def accumulate(total: Array, index: Array, src: Array, src_index: Array | None =
     if total.size == 0 or index.size == 0:
         return total
 
-    def updates(start: Any, count: int) -> Array:
-        if src_index is None:
-            return lax.dynamic_slice_in_dim(src, start, count)
-        return take_rows(src, lax.dynamic_slice_in_dim(src_index, start, count))
+    updates = src, src_index
 
     def using(method: Callable[..., Array]) -> Callable[[Array], Array]:
         return functools.partial(method, index=index, updates=updates)
 
     wide = vary_like(dtypes.widen(total), index, src)
     if wide.dtype != jnp.float32 or len(index) <= _HOT:
-        wide = _add_in_chunks(wide, index, updates)
-    elif math.prod(total.shape[1:]) < _NARROW:  # Counting would cost more than adding.
+        wide = _add_plainly(wide, index, updates)
+    elif math.prod(total.shape[1:]) < WIDE:  # Counting would cost more than adding.
         branches = {"cpu": using(_add_in_float64), "default": using(_add_through_bins)}
         wide = lax.platform_dependent(wide, **branches)
     else:
@@ -137,7 +139,8 @@ def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
     """`dst[index[i]] = rows[i]`, where the last of colliding writes wins on every backend."""
     order = iota(len(index))
     winner = put_rows(jnp.full(len(dst), -1, jnp.int32), index, order, "max")
-    if len(dst) <= 4 * len(index):  # One parallel pass beats a copy and a serial scatter.
+    # One parallel pass over all of `dst`, where that beats a copy and a serial scatter.
+    if len(dst) <= len(index) * (4 if math.prod(dst.shape[1:]) < WIDE else 1):
         return where_rows(winner < 0, dst, gather(rows, winner, unique=True))
     wins = within(index, len(dst)) & (take_rows(winner, index) == order)
     return put_rows(dst, jnp.where(wins, index, -1 - order), rows, unique_indices=True)

@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._core import dtypes
-from jaxseq._core.arrays import fold, iota, put_rows, take_rows, where_rows
-from jaxseq._core.offsets import segment_ids, used
+from jaxseq._core.arrays import WIDE, fold, iota, put_rows, stored, take_rows, where_rows
+from jaxseq._core.offsets import expand, segment_ids, used
 from jaxseq._core.transforms import linear
 
 # Partials are merged this many at a time, so no float takes more than a few hundred roundings.
@@ -42,20 +42,21 @@ Term = Callable[[Any, Array, Any], Array]
 """`(rows, their slot numbers, their sequences' context) -> the rows to reduce`."""
 
 
-def tile_width(capacity: int, batch: int, row_size: int) -> int:
+def _tile_width(capacity: int, batch: int, wide: bool) -> int:
     """Balances the tiles' partials (capacity / width) against the heads (batch * width)."""
-    narrow = row_size < 8
-    ideal = math.sqrt(capacity / max(batch, 1)) * (3 if narrow else 1.25)
-    return int(2 ** np.clip(round(math.log2(max(ideal, 1))), 1, 5 if narrow else 3))
+    ideal = 2 * math.sqrt(max(capacity / max(batch, 1), 1)) if capacity > 128 else 2
+    return min(1 << round(math.log2(ideal)), 8 if wide else 16)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _plan(offsets: Array, capacity: int, width: int) -> tuple[Array, Array]:
-    """Returns each tile's owner and each sequence's head length."""
+def _plan(offsets: Array, capacity: int, width: int) -> tuple[Array, Array, Array]:
+    """Returns each tile's owner, how many of its slots the owner has, and each head's length."""
     lead = capacity % width  # Tiles end with the buffer, so the odd slots all fall in heads.
     first_tile = ((offsets - (lead + 1)) >> (width.bit_length() - 1)) + 1
+    owner = segment_ids(first_tile, capacity // width)
+    owned = take_rows(offsets[1:], owner) - (lead + iota(len(owner)) * width)
     head_end = jnp.minimum(offsets[1:], lead + first_tile[:-1] * width)
-    return segment_ids(first_tile, capacity // width), head_end - offsets[:-1]
+    return stored((owner, owned, head_end - offsets[:-1]))
 
 
 def reduce(
@@ -64,7 +65,7 @@ def reduce(
     offsets: Array,
     term: Term = lambda rows, index, context: dtypes.widen(rows),
     context: Any = None,
-    row_size: int | None = None,
+    eligible: Callable[[Any], Array] | None = None,
 ) -> Array:
     """Reduces `term` over each sequence, without storing it. Not differentiable.
 
@@ -74,47 +75,47 @@ def reduce(
         offsets: `[B + 1]`.
         term: Maps rows of `slots` to the rows that are reduced.
         context: A pytree of `[B, ...]` arrays for `term`.
-        row_size: The elements in a row of `term`, where that differs from `slots`.
+        eligible: Says which rows of `slots` count; by default all.
     """
-    first = jax.tree.leaves(slots)[0]
-    capacity, batch = len(first), len(offsets) - 1
-    width = tile_width(capacity, batch, row_size or math.prod(first.shape[1:]))
-    owner, head_length = _plan(offsets, capacity, width)
+    leaves, batch = jax.tree.leaves(slots), len(offsets) - 1
+    capacity = len(leaves[0])
+    width = _tile_width(capacity, batch, any(x.ndim > 1 for x in leaves))
+    owner, owned, head_length = _plan(offsets, capacity, width)
 
-    def masked(rows: Any, index: Array, context: Any, keep: Array) -> Array:
-        terms = term(rows, index, context)
+    def masked(rows: Any, j: Array, starts: Array, counts: Array, context: Any) -> Array:
+        terms = term(rows, starts + j, context)
+        keep = (j < counts) & eligible(rows) if eligible else j < counts
         return where_rows(keep, terms, monoid.identity(terms.dtype))
 
     @jax.jit  # Traced once for all columns.
-    def head_column(slots: Any, context: Any, starts: Array, length: Array, j: int) -> Array:
-        rows = jax.tree.map(lambda x: take_rows(x, starts + j), slots)
-        return masked(rows, starts + j, context, j < length)
+    def head_column(j: Array) -> Array:
+        index = offsets[:-1] + jnp.minimum(j, head_length - 1)  # Past the head, a cached row.
+        rows = jax.tree.map(lambda x: take_rows(x, index), slots)
+        return masked(rows, j, offsets[:-1], head_length, context)
 
-    heads = [
-        head_column(slots, context, offsets[:-1], head_length, np.int32(j))
-        for j in range(width - 1)
-    ]
-    result = fold(monoid.combine, heads)
+    columns = np.arange(width, dtype=np.int32)
+    heads = fold(monoid.combine, list(map(head_column, columns[:-1])))
     if capacity < width or batch == 0:
-        return result
+        return heads
 
-    lead = capacity % width
-    starts, ends = lead + iota(len(owner)) * width, take_rows(offsets[1:], owner)
-    context = jax.tree.map(lambda x: take_rows(x, owner), context)
-    tile_column = jax.jit(lambda rows, j: masked(rows, starts + j, context, starts + j < ends))
+    lead, tile_column = capacity % width, jax.jit(masked)
+    starts = lead + iota(len(owner)) * width
+    theirs = stored(jax.tree.map(lambda x: take_rows(x, owner), context))
 
-    def column(j: int) -> Any:
+    def rows(j: int) -> Any:
         return jax.tree.map(lambda x: lax.slice_in_dim(x, lead + j, None, width), slots)
 
-    partials = fold(monoid.combine, [tile_column(column(j), np.int32(j)) for j in range(width)])
+    partials = fold(
+        monoid.combine, [tile_column(rows(int(j)), j, starts, owned, theirs) for j in columns]
+    )
     if monoid is ADD:
-        return add_grouped(result, owner, partials)
-    return put_rows(result, owner, partials, monoid.name)
+        return add_grouped(heads, owner, partials)
+    return put_rows(heads, owner, partials, monoid.name)
 
 
 def add_grouped(total: Array, owner: Array, rows: Array) -> Array:
     """Adds `rows`, in which each owner's are adjacent, to `total[owner]` without drift."""
-    while len(owner) > 2 * _FAN_IN and dtypes.is_inexact(rows.dtype):
+    while len(owner) > 4 * _FAN_IN and dtypes.is_inexact(rows.dtype):
         # A block with one owner moves up a level as a single row.
         blocks = len(owner) // _FAN_IN
         whole = blocks * _FAN_IN
@@ -122,14 +123,18 @@ def add_grouped(total: Array, owner: Array, rows: Array) -> Array:
         merged = owners[:, 0] == owners[:, -1]
         moves_up = jnp.pad(jnp.repeat(merged, _FAN_IN), (0, len(owner) - whole))
         total = put_rows(total, jnp.where(moves_up, -1, owner), rows, "add")
-        rows = rows[:whole].reshape(blocks, _FAN_IN, *rows.shape[1:]).sum(1)
+        if rows.size < WIDE * len(rows):
+            rows = rows[:whole].reshape(blocks, _FAN_IN, *rows.shape[1:]).sum(1)
+        else:  # Reads only the rows that move.
+            block = jnp.where(moves_up, iota(len(owner)) // _FAN_IN, -1)
+            rows = put_rows(jnp.zeros_like(rows[:blocks]), block, rows, "add")
         # An unmerged block gets an owner of its own, out of range: it never merges or lands.
         owner = jnp.where(merged, owners[:, 0], -1 - iota(blocks))
     return put_rows(total, owner, rows, "add")
 
 
 def _broadcast(x: Array, offsets: Array, capacity: int, dtype: Any) -> Array:
-    rows = take_rows(x.astype(dtype), segment_ids(offsets, capacity))
+    rows = expand(x.astype(dtype), offsets, capacity)
     return where_rows(used(offsets, capacity), rows)
 
 

@@ -48,6 +48,15 @@ def _max_over_vmap_rule(size: int, batched: Sequence[bool], x: Array) -> tuple[A
     return max_over_vmap(jnp.max(x, axis=0, initial=jnp.zeros((), x.dtype))), False
 
 
+def update_if(needed: Array, update: Callable[[Array], Array], x: Array) -> Array:
+    """`update(x)` if `needed`, or under `vmap` if any batch needs it. Has no reverse mode.
+
+    A loop of at most one step works in place, where `lax.cond` would copy `x`.
+    """
+    steps = max_over_vmap(needed.astype(jnp.int32))
+    return lax.fori_loop(jnp.int32(0), steps, lambda _, x: update(x), x)
+
+
 def linear(forward: Kernel, transpose: Kernel, x: Array, *indices: Array) -> Array:
     """Returns `forward(x, *indices)`, a linear function of `x` with the given transpose.
 

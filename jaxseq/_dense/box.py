@@ -22,12 +22,12 @@ def as_shape(shape: Any, name: str = "shape") -> Shape:
     return tuple(checks.as_size(extent, name) for extent in extents)
 
 
-def _clamp(start: Array, shape: Shape, outer: Shape) -> Array:
+def clamp(start: Array, shape: Shape, outer: Shape) -> Array:
     """The nearest start at which the window fits. XLA's own clamp is lost when slices nest."""
     return jnp.clip(start, 0, np.subtract(outer, shape, dtype=np.int32))
 
 
-def _slice(x: Array, start: Array, shape: Shape) -> Array:
+def cut(x: Array, start: Array, shape: Shape) -> Array:
     return lax.dynamic_slice(x, list(start), shape, allow_negative_indices=False)
 
 
@@ -43,11 +43,11 @@ def _shifted(x: Array, start: Array, shape: Shape, outside: Array) -> Array:
     return jnp.where(inside, x, outside)
 
 
-def _if_fits(start: Array, shape: Shape, outer: Shape, simple: Any, general: Any) -> Array:
+def if_fits(start: Array, shape: Shape, outer: Shape, simple: Any, general: Any) -> Array:
     """Runs `simple` if the window lies inside. `general` is right either way, but slower."""
     if any(np.greater(shape, outer)):
         return general()  # type: ignore[no-any-return]
-    overhangs = max_over_vmap(jnp.any(start != _clamp(start, shape, outer)))
+    overhangs = max_over_vmap(jnp.any(start != clamp(start, shape, outer)))
     return lax.cond(overhangs, general, simple)  # type: ignore[no-any-return]
 
 
@@ -57,15 +57,15 @@ def read(x: Array, start: Array, fill: Array, shape: Shape, fits: bool) -> Array
     if x.size == 0 or 0 in shape:
         return jnp.broadcast_to(fill, shape)
     if fits or not shape:
-        return _slice(x, start, shape)
+        return cut(x, start, shape)
     x, start, fill = vary_like((x, start, fill))
     reach = tuple(map(min, shape, x.shape))
-    nearest = _clamp(start, reach, x.shape)
+    nearest = clamp(start, reach, x.shape)
 
     def simple() -> Array:
-        return _slice(x, nearest, reach)
+        return cut(x, nearest, reach)
 
-    return _if_fits(
+    return if_fits(
         start, shape, x.shape, simple, lambda: _shifted(simple(), start - nearest, shape, fill)
     )
 
@@ -78,13 +78,13 @@ def write(dst: Array, block: Array, start: Array, fits: bool) -> Array:
     if not fits and dst.ndim:
         dst, block, start = vary_like((dst, block, start))
         reach = tuple(map(min, block.shape, dst.shape))
-        nearest = _clamp(start, reach, dst.shape)
+        nearest = clamp(start, reach, dst.shape)
         back = nearest - jnp.maximum(start, -np.asarray(block.shape, np.int32))
 
         def general() -> Array:
-            return _shifted(block, back, reach, _slice(dst, nearest, reach))
+            return _shifted(block, back, reach, cut(dst, nearest, reach))
 
-        block, start = _if_fits(start, block.shape, dst.shape, lambda: block, general), nearest
+        block, start = if_fits(start, block.shape, dst.shape, lambda: block, general), nearest
     return lax.dynamic_update_slice(dst, block, list(start), allow_negative_indices=False)
 
 

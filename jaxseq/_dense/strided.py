@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,11 @@ from jax import Array, lax
 from jaxseq._core import checks, dtypes, rows
 from jaxseq._core.arrays import where_rows, within
 from jaxseq._core.checks import Values
+from jaxseq._core.transforms import update_if, vary_like
 from jaxseq._dense import box
+
+Steps = tuple[tuple[int, int], ...]
+"""The extent and stride of each axis of a box, outermost first."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +48,7 @@ class _Layout:
     def backwards(self) -> list[int]:
         return [axis for axis, stride in enumerate(self.strides) if stride < 0]
 
-    def steps(self) -> list[tuple[int, int]] | None:
+    def steps(self) -> Steps | None:
         """Extent and stride of the moving axes, if each fits within one step of the one before."""
         steps = [(self.shape[axis], abs(self.strides[axis])) for axis in self.moving]
         span = 1
@@ -51,7 +56,7 @@ class _Layout:
             if span > stride:
                 return None
             span += (extent - 1) * stride
-        return steps
+        return tuple(steps)
 
     def places(self, offset: Array) -> Array:
         places = jnp.broadcast_to(offset, self.shape)
@@ -72,14 +77,14 @@ def _resize(x: Array, size: int) -> Array:
     return lax.pad(x, jnp.zeros((), x.dtype), edges)
 
 
-def _unfold(window: Array, steps: Sequence[tuple[int, int]]) -> Array:
+def _unfold(window: Array, steps: Steps) -> Array:
     """The elements of a box, from the flat window that spans it."""
     for extent, stride in steps:
         window = _resize(window, extent * stride).reshape(*window.shape[:-1], extent, stride)
     return window[..., 0]
 
 
-def _overlay(window: Array, block: Array, steps: Sequence[tuple[int, int]]) -> Array:
+def _overlay(window: Array, block: Array, steps: Steps) -> Array:
     """The flat window with `block` in the places that `_unfold` reads."""
     if not steps:
         inner = block[..., None]
@@ -93,49 +98,111 @@ def _overlay(window: Array, block: Array, steps: Sequence[tuple[int, int]]) -> A
     return jnp.concatenate([inner, window[..., inner.shape[-1] :]], -1)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _read(x: Array, offset: Array, layout: _Layout, fits: bool) -> Array:
+def _as_window(size: int, start: Array, steps: Steps) -> tuple[box.Shape, Array, box.Shape] | None:
+    """If the strides divide one another: a reshape of the buffer, and the box as a window of it.
+
+    The window overhangs if the box wraps round a row or leaves the buffer.
+    """
+    strides = [size, *(stride for _, stride in steps), 1]
+    if any(outer % inner for outer, inner in itertools.pairwise(strides)):
+        return None
+    grid = tuple(outer // inner for outer, inner in itertools.pairwise(strides))
+    shape = (*(extent for extent, _ in steps), 1)
+    if any(np.greater(shape, grid)):
+        return None
+    corner = jnp.broadcast_to(start, len(grid)) // np.asarray(strides[1:], np.int32)
+    return (
+        grid,
+        jnp.where(np.arange(len(grid)) == 0, corner, corner % np.asarray(grid, np.int32)),
+        shape,
+    )
+
+
+def _span(steps: Steps) -> int:
+    return 1 + sum((extent - 1) * stride for extent, stride in steps)
+
+
+def _read_box(flat: Array, start: Array, steps: Steps) -> Array:
+    def through_span() -> Array:
+        return _unfold(
+            box.read(flat, start, dtypes.missing(flat.dtype), (_span(steps),), False), steps
+        )
+
+    if not (window := _as_window(len(flat), start, steps)):
+        return through_span()
+    grid, corner, shape = window
+    return box.if_fits(
+        corner,
+        shape,
+        grid,
+        lambda: box.cut(flat.reshape(grid), corner, shape)[..., 0],
+        through_span,
+    )
+
+
+def _write_through_span(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
+    span = box.read(flat, start, jnp.zeros((), flat.dtype), (_span(steps),), False)
+    return box.write(flat, _overlay(span, block, steps), start, False)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _write_box(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
+    if not (window := _as_window(len(flat), start, steps)):
+        return _write_through_span(flat, block, start, steps)
+    grid, corner, shape = window
+    nearest = box.clamp(corner, shape, grid)
+    overhangs = jnp.any(corner != nearest)
+    update = jnp.where(overhangs, box.cut(flat.reshape(grid), nearest, shape), block.reshape(shape))
+    flat = box.write(flat.reshape(grid), update, nearest, True).ravel()
+    return update_if(overhangs, lambda flat: _write_through_span(flat, block, start, steps), flat)
+
+
+@_write_box.defjvp
+def _write_box_jvp(steps: Steps, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _write_box(*primals, steps), _write_through_span(*tangents[:2], primals[2], steps)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _read(x: Array, offset: Array, layout: _Layout) -> Array:
     if 0 in layout.shape:
         return jnp.zeros(layout.shape, x.dtype)
-    flat, steps, missing = x.reshape(-1), layout.steps(), dtypes.missing(x.dtype)
+    x, offset = vary_like((x, offset))
+    steps, start, missing = layout.steps(), layout.lowest(offset), dtypes.missing(x.dtype)
     if steps is None:
         places = layout.places(offset)
-        return where_rows(within(places, len(flat)), rows.gather(flat, places), missing)
-    window = box.read(flat, layout.lowest(offset), missing, (layout.span,), fits)
-    block = _unfold(window, steps).transpose(np.argsort(layout.moving))
+        return where_rows(within(places, x.size), rows.gather(x.ravel(), places), missing)
+    block = _read_box(x.ravel(), start, steps).transpose(np.argsort(layout.moving))
     if block.size < math.prod(layout.shape):  # Widened, so that the gradient sums in float32.
         block = dtypes.widen(block)
     block = lax.broadcast_in_dim(block, layout.shape, sorted(layout.moving))
     return jnp.flip(block.astype(x.dtype), layout.backwards)
 
 
-def _write(dst: Array, block: Array, offset: Array, layout: _Layout, fits: bool) -> Array:
-    flat, steps = dst.reshape(-1), layout.steps()
+def _write(dst: Array, block: Array, offset: Array, layout: _Layout) -> Array:
+    dst, block, offset = vary_like((dst, block, offset))
+    steps, start = layout.steps(), layout.lowest(offset)
     if steps is None:
-        return rows.scatter_last(flat, layout.places(offset).reshape(-1), block.reshape(-1))
+        return rows.scatter_last(dst.ravel(), layout.places(offset).ravel(), block.ravel()).reshape(
+            dst.shape
+        )
     # Along a zero stride every write collides, and the last wins.
     last = tuple(slice(None) if stride else -1 for stride in layout.strides)
     order = [sorted(layout.moving).index(axis) for axis in layout.moving]
     block = jnp.flip(block, layout.backwards)[last].transpose(order)
-    start = layout.lowest(offset)
-    window = box.read(flat, start, jnp.zeros((), dst.dtype), (layout.span,), fits)
-    return box.write(flat, _overlay(window, block, steps), start, fits)  # type: ignore[no-any-return]
+    return _write_box(dst.ravel(), block, start, steps).reshape(dst.shape)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _copy(
-    dst: Array, src: Array, dst_offset: Array, src_offset: Array, layouts: Any, fits: Any
+    dst: Array, src: Array, dst_offset: Array, src_offset: Array, to: _Layout, source: _Layout
 ) -> Array:
-    if 0 in layouts[0].shape:
-        return dst
-    block = _read(src, src_offset, layouts[1], fits[1])
-    return _write(dst, block, dst_offset, layouts[0], fits[0]).reshape(dst.shape)
+    return dst if 0 in to.shape else _write(dst, _read(src, src_offset, source), dst_offset, to)
 
 
 def _check_view(
     x: Any, shape: Any, strides: Any, offset: Any, name: str, prefix: str = ""
-) -> tuple[Array, Array, _Layout, bool]:
-    """Returns the array, the offset, the layout and whether that is known to lie inside."""
+) -> tuple[Array, Array, _Layout]:
+    """Returns the array, the offset and the layout."""
     if isinstance(x, jax.Array | np.ndarray):
         checks.check_size(x.size, f"The number of elements in {name}")
     x, shape = checks.as_array(x, name), box.as_shape(shape)
@@ -151,7 +218,7 @@ def _check_view(
     layout = _Layout(shape, tuple(s if n > 1 else 0 for n, s in zip(shape, steps, strict=True)))
     offset = checks.as_indices(offset, f"{prefix}offset", ndim=0)
     if 0 in shape:
-        return x, offset, layout, True
+        return x, offset, layout
     host = checks.concrete(offset)
     low = 0 if host is None else int(host) - layout.reach(-1)
     if low < 0 or low + layout.span > x.size:
@@ -161,7 +228,7 @@ def _check_view(
             f"{low} to {low + layout.span - 1}, out of range for the {x.size} elements of {name}. "
             "Strides count elements, not bytes."
         )
-    return x, offset, layout, host is not None
+    return x, offset, layout
 
 
 def as_strided(
@@ -218,5 +285,5 @@ def strided_copy(
     target = _check_view(dst, shape, dst_strides, dst_offset, "dst", "dst_")
     source = _check_view(src, shape, src_strides, src_offset, "src", "src_")
     checks.check_same_dtype(target[0], "dst", source[0], "src")
-    arrays, offsets, layouts, fits = zip(target, source, strict=True)
-    return _copy(*arrays, *offsets, layouts, fits)  # type: ignore[no-any-return]
+    arrays, offsets, layouts = zip(target, source, strict=True)
+    return _copy(*arrays, *offsets, *layouts)  # type: ignore[no-any-return]

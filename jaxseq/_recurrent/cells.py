@@ -14,14 +14,17 @@ from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_pa
 State = tuple[Array, ...]
 
 
+def _add_bias(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else x + jnp.broadcast_to(bias, x.shape)
+
+
 def _affine(x: Array, kernel: Array, bias: Array | None, precision: Any) -> Array:
-    product = jnp.dot(x, kernel, precision=precision)
-    return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
+    return _add_bias(jnp.dot(x, kernel, precision=precision), bias)
 
 
 def project(params: CellParams, x: Array, precision: Any) -> Array:
     """The inputs' share of every gate, which does not depend on the state."""
-    return _affine(x, params.input_kernel, params.input_bias, precision)
+    return jnp.dot(x, params.input_kernel, precision=precision)
 
 
 def _gru_step(params: GRUParams, h: Array, projected: Array, precision: Any) -> State:
@@ -45,6 +48,7 @@ def _lstm_step(params: CellParams, h: Array, c: Array, projected: Array, precisi
 
 
 def step(params: CellParams, state: State, projected: Array, precision: Any) -> State:
+    projected = _add_bias(projected, params.input_bias)  # Here it costs no pass of its own.
     if isinstance(params, GRUParams):
         return _gru_step(params, state[0], projected, precision)
     return _lstm_step(params, state[0], state[1], projected, precision)

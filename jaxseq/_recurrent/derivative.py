@@ -20,7 +20,7 @@ from jaxseq._core import dtypes, prefix, rows, slotwise, tiles
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import take_rows, where_rows
 from jaxseq._core.program import Program
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import vary_like, varying_axes
 from jaxseq._recurrent import loop
 
 
@@ -38,6 +38,12 @@ def _with_floats(
 
 def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(lax.add, a, b)
+
+
+def _replicated_like(x: Array, original: Array) -> Array:
+    """Undoes `vary_like`."""
+    added = tuple(varying_axes(x) - varying_axes(original))
+    return lax.pmean(x, added) if added else x
 
 
 def _jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
@@ -62,35 +68,48 @@ def _solve(
 ) -> Any:
     """The tangents of all carries and outputs, given their direct parts `forcing`."""
 
-    def of_carry(carry: Any, x: Any) -> tuple[Callable[[Any], Any], Any]:
+    def of_carry(cell: Program, carry: Any, x: Any) -> tuple[Callable[[Any], Any], Any]:
         def step(floats: Sequence[Array]) -> Any:
             return tuple(map(_floats, cell(_with_floats(carry, floats), x)))
 
         return step, _floats(carry)
 
-    def push(at: Any, dot: Any) -> Any:
-        step, carry = of_carry(*at)
+    def push(cell: Program, at: Any, dot: Any) -> Any:
+        step, carry = of_carry(cell, *at)
         return jax.jvp(step, (carry,), (dot,))[1]
 
+    varying = vary_like(_floats(cell), offsets)
+
     def matvec(dots: Any) -> Any:
+        # Second derivatives go through here, and must not add up a replicated weight's twice.
+        weights = map(_replicated_like, varying, _floats(cell))
         before = [prefix.shift(dot, offsets, 0, reverse) for dot in dots[0]]
-        return jax.tree.map(lax.sub, dots, mask(jax.vmap(push)(inputs, before)))
+        pushed = jax.vmap(push, (None, 0, 0))(_with_floats(cell, list(weights)), inputs, before)
+        return jax.tree.map(lax.sub, dots, mask(pushed))
 
     def forward(dot: Any, slot: Any) -> Any:
-        return _add(push(slot[0], dot), slot[1])
+        return _add(push(cell, slot[0], dot), slot[1])
 
     def backward(later: Any, slot: Any) -> Any:
-        step, carry = of_carry(*slot[0])
+        step, carry = of_carry(cell, *slot[0])
         total = _add(later, slot[1][0])
         return jax.vjp(step, carry)[1]((total, slot[1][1]))[0], total
 
     batch = len(offsets) - 1
     zeros = vary_like([jnp.zeros((batch, *x.shape[1:]), x.dtype) for x in forcing[0]], offsets)
+
+    @jax.jit
+    def solve(b: Any) -> Any:
+        return loop.run(forward, zeros, (inputs, b), offsets, reverse)[1:]
+
+    @jax.jit
+    def solve_transposed(b: Any) -> Any:
+        return loop.run(backward, zeros, (inputs, b), offsets, not reverse)[2], b[1]
+
+    # Under shard_map this casts all that its functions close over to varying, after tracing
+    # them. Each is jitted, so that it keeps the types it was traced with.
     return lax.custom_linear_solve(
-        matvec,
-        forcing,
-        lambda _, b: loop.run(forward, zeros, (inputs, b), offsets, reverse)[1:],
-        lambda _, b: (loop.run(backward, zeros, (inputs, b), offsets, not reverse)[2], b[1]),
+        jax.jit(matvec), forcing, lambda _, b: solve(b), lambda _, b: solve_transposed(b)
     )
 
 

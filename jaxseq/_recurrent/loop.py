@@ -46,14 +46,14 @@ def _steps(offsets: Array, widths: list[int]) -> tuple[Array, Array]:
     return jnp.maximum(chosen.max(), 1), chosen
 
 
-def _schedule(offsets: Array, capacity: int, steps: Array, reverse: bool) -> tuple[Array, Array]:
-    """The sequence and the slot that lane `p // steps` handles at time `p % steps`."""
+def _schedule(offsets: Array, capacity: int, steps: Array, reverse: bool) -> Array:
+    """Row `p` is the sequence and the slot that lane `p // steps` handles at time `p % steps`."""
     ids, place = offset_math.segment_ids(offsets, capacity), iota(capacity)
     start, end = take_rows(offsets[:-1], ids), take_rows(offsets[1:], ids)
     time = lax.rem(place, steps)
     in_next_lane = jnp.maximum(end - (place - time) - steps, 0)
     done = jnp.where(place - time > start, time, place - start + in_next_lane)
-    return ids, end - 1 - done if reverse else start + done
+    return jnp.stack([ids, end - 1 - done if reverse else start + done], axis=1)
 
 
 def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
@@ -77,18 +77,26 @@ def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[
     offsets = jnp.clip(offsets, 0, capacity)
     widths = _widths(batch)
     steps, steps_by_width = _steps(offsets, widths)
-    ids, slots = _schedule(offsets, capacity, steps, reverse)
+    schedule = _schedule(offsets, capacity, steps, reverse)
 
-    for width, count in zip(widths, steps_by_width, strict=True):
-
-        def step(time: Array, state: Any, width: int = width) -> Any:
-            carries, buffers = state
-            place = iota(width) * steps + time
+    def sweep(state: Any, width: int, count: Array) -> Any:
+        def fetch(time: Array) -> Any:
             # Comparing lanes, not places, which overflow when most lanes are idle.
             busy = iota(width) <= (offsets[-1] - 1 - time) // steps
-            sequence, slot = (jnp.where(busy, take_rows(x, place), -1) for x in (ids, slots))
-            carry, y = jax.vmap(cell)(read(carries, sequence), read(xs, slot))
-            return write(carries, sequence, carry), write(buffers, slot, (carry, y))
+            work = jnp.where(busy[:, None], take_rows(schedule, iota(width) * steps + time), -1)
+            return work, read(xs, work[:, 1])
 
-        state = lax.fori_loop(jnp.int32(0), count, step, state)
+        def step(time: Array, state: Any) -> Any:
+            (carries, buffers), (work, x) = state
+            carry, y = jax.vmap(cell)(read(carries, work[:, 0]), x)
+            # Inputs are fetched a step ahead: fused into the cell, their gather makes it scalar.
+            return (
+                write(carries, work[:, 0], carry),
+                write(buffers, work[:, 1], (carry, y)),
+            ), fetch(time + 1)
+
+        return lax.fori_loop(jnp.int32(0), count, step, (state, fetch(jnp.int32(0))))[0]
+
+    for width, count in zip(widths, steps_by_width, strict=True):
+        state = sweep(state, width, count)
     return state[0], *state[1]

@@ -15,6 +15,7 @@ from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged, as_values, unpack
 from jaxseq._sequence import runs
 from jaxseq._sequence.batchwise import take_checked
+from jaxseq._sequence.sort import sorted_slots
 
 _offsets_from_lengths = jax.jit(offset_math.from_lengths, static_argnums=1)
 
@@ -188,7 +189,7 @@ def from_segment_ids(values: Values | Ragged, ids: Values, num_sequences: int) -
 @functools.partial(jax.jit, static_argnums=3)
 def _group_by(x: Array, levels: nesting.Levels, keys: Array, batch: int) -> Ragged:
     offsets = _offsets_from_ids(keys, batch, False)
-    _, order = lax.sort((keys, iota(len(keys))), num_keys=2, is_stable=False)
+    order = sorted_slots(keys, jnp.array([0, len(keys)], jnp.int32))
     order = where_rows(offset_math.used(offsets, len(keys)), order, -1)
     if not levels:
         return Ragged.unchecked(rows.gather(x, order, unique=True), offsets)

@@ -10,47 +10,54 @@ from jax import Array, lax
 
 from jaxseq._core import checks, dtypes, nesting, rows, tiles
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import per_row, take_rows, where_rows, within
+from jaxseq._core.arrays import per_row, stored, take_rows, where_rows, within
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged, unpack_together
-from jaxseq._core.transforms import linear, vary_like
+from jaxseq._core.transforms import linear, max_over_vmap, vary_like
 from jaxseq._sequence.reduce import Pooled, comparable, first_reaching, normalise, result_dtype
 
 _MODES = ("sum", "mean", "average", "sqrt", "max", "min")
-_SKIP = -1  # The id that stands for padding and the tail below; it adds nothing.
+_SKIP = -1  # Stands, below, for every id that adds nothing: padding, the tail, out of range.
 
 
-def _lookup(table: Array, monoid: tiles.Monoid) -> tiles.Term:
-    def term(ids: Array, index: Array, context: Any) -> Array:
-        found = comparable(take_rows(table, ids))
-        return where_rows(ids != _SKIP, found, monoid.identity(found.dtype))
-
-    return term
+def _counts(ids: Array) -> Array:
+    return ids != _SKIP
 
 
-def _reduce(monoid: tiles.Monoid, table: Array, ids: Array, offsets: Array) -> Array:
-    row_size = math.prod(table.shape[1:])
-    return tiles.reduce(monoid, ids, offsets, _lookup(table, monoid), row_size=row_size)
+def _lookup(table: Array) -> tiles.Term:
+    return lambda ids, index, context: comparable(take_rows(table, ids))
 
 
-def _sum(table: Array, ids: Array, offsets: Array) -> Array:
+def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
+    # Without padding, only bags that end up NaN hold an id to skip, and the test is saved.
+    return tiles.reduce(monoid, ids, offsets, _lookup(table), eligible=_counts if padded else None)
+
+
+def _count(flags: Array, offsets: Array) -> Array:
+    """How many of each sequence's slots are flagged."""
+    before = jnp.pad(offset_math.running_count(flags.astype(jnp.int32), len(flags)), (1, 0))
+    return offset_math.lengths(take_rows(before, offsets))
+
+
+def _sum(padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
     shape, dtype = table.shape, table.dtype
 
     def transpose(cotangent: Array, ids: Array, offsets: Array) -> Array:
         bags = offset_math.segment_ids(offsets, len(ids))
         return vary_like(rows.accumulate(jnp.zeros(shape, dtype), ids, cotangent, bags), ids)
 
-    return linear(functools.partial(_reduce, tiles.ADD), transpose, table, ids, offsets)
+    return linear(functools.partial(_reduce, tiles.ADD, padded), transpose, table, ids, offsets)
 
 
 @jax.custom_jvp
 def _weighted_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
     def term(slot: tuple[Array, Array], index: Array, context: Any) -> Array:
-        found = dtypes.widen(take_rows(table, slot[0]))
-        return where_rows(slot[0] != _SKIP, found * per_row(slot[1], found.ndim))
+        found = _lookup(table)(slot[0], index, context)
+        return found * per_row(slot[1], found.ndim)
 
-    row_size = math.prod(table.shape[1:])
-    return tiles.reduce(tiles.ADD, (ids, weights), offsets, term, row_size=row_size)
+    return tiles.reduce(
+        tiles.ADD, (ids, weights), offsets, term, eligible=lambda slot: _counts(slot[0])
+    )
 
 
 @_weighted_sum.defjvp
@@ -59,24 +66,24 @@ def _weighted_sum_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     def unfused(table: Array, weights: Array) -> Array:
         found = rows.gather(dtypes.widen(table), ids)
-        return tiles.segment_sum(
-            found * per_row(where_rows(ids != _SKIP, weights), found.ndim), offsets
-        )
+        return tiles.segment_sum(found * per_row(weights, found.ndim), offsets)
 
     return _weighted_sum(*primals), jax.jvp(unfused, (table, weights), tangents[:2])[1]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _extreme(monoid: tiles.Monoid, table: Array, ids: Array, offsets: Array) -> Array:
-    return _reduce(monoid, table, ids, offsets)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _extreme(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
+    return _reduce(monoid, padded, table, ids, offsets)
 
 
 @_extreme.defjvp
-def _extreme_jvp(monoid: tiles.Monoid, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _extreme_jvp(
+    monoid: tiles.Monoid, padded: bool, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     table, ids, offsets = primals
-    result = _extreme(monoid, table, ids, offsets)
-    extreme, lookup = lax.stop_gradient(result), _lookup(lax.stop_gradient(table), monoid)
-    slot = first_reaching(extreme, ids, offsets, lookup, eligible=lambda ids: ids != _SKIP)
+    result = _extreme(monoid, padded, table, ids, offsets)
+    extreme, lookup = lax.stop_gradient(result), _lookup(lax.stop_gradient(table))
+    slot = first_reaching(extreme, ids, offsets, lookup, eligible=_counts)
     winner = where_rows(within(slot, len(ids)), take_rows(ids, slot), _SKIP)
     width = math.prod(table.shape[1:])
     columns = dtypes.widen(tangents[0]).reshape(len(table), width)
@@ -94,27 +101,24 @@ def _embedding_bag(
     mode: str,
     padding: int | None,
 ) -> Array:
-    def count(flags: Array) -> Array:
-        return tiles.reduce(tiles.ADD, flags, offsets, lambda x, *_: x.astype(jnp.int32))
-
     dtype = result_dtype(table.dtype if weights is None else dtypes.promote(table, weights), mode)
     counted = offset_math.used(offsets, len(ids))
     if padding is not None:
         counted &= ids != padding
     stray = counted & ~within(ids, len(table))
-    ids = jnp.where(counted & ~stray, ids, _SKIP)
-    counts = offset_math.lengths(offsets) if padding is None else count(counted)
-    table = table.astype(dtype)
+    ids = where_rows(counted & ~stray, ids, _SKIP)
+    counts = offset_math.lengths(offsets) if padding is None else _count(counted, offsets)
+    table, padded = table.astype(dtype), padding is not None
     if mode in ("max", "min"):
         monoid = tiles.MAX if mode == "max" else tiles.MIN
-        result = where_rows(counts > 0, _extreme(monoid, *vary_like((table, ids, offsets))))
+        result = where_rows(counts > 0, _extreme(monoid, padded, *vary_like((table, ids, offsets))))
     elif weights is None:
-        result = normalise(_sum(table, ids, offsets), counts, mode)
+        result = normalise(_sum(padded, table, ids, offsets), counts, mode)
     else:
-        weights = dtypes.widen(weights.astype(dtype))
+        weights = stored(where_rows(_counts(ids), dtypes.widen(weights.astype(dtype))))
         result = _weighted_sum(*vary_like((table, weights, ids, offsets)))
-    clean = vary_like(jnp.zeros(len(counts), jnp.int32), ids, offsets)
-    strays = lax.cond(jnp.any(stray), count, lambda _: clean, stray)
+    none = vary_like(jnp.zeros_like(counts), ids)
+    strays = lax.cond(max_over_vmap(jnp.any(stray)), lambda: _count(stray, offsets), lambda: none)
     return where_rows(strays == 0, result.astype(dtype), dtypes.missing(dtype))
 
 

@@ -19,8 +19,7 @@ from jaxseq._sequence import runs
 
 
 def _mirror(x: Array, offsets: Array) -> Array:
-    ids = offset_math.segment_ids(offsets, len(x))
-    source = take_rows(offsets[:-1] + offsets[1:] - 1, ids) - iota(len(x))
+    source = offset_math.expand(offsets[:-1] + offsets[1:] - 1, offsets, len(x)) - iota(len(x))
     return where_rows(offset_math.used(offsets, len(x)), take_rows(x, source))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._core import checks, dtypes, nesting, prefix, rows, tiles
+from jaxseq._core import checks, dtypes, nesting, order, prefix, rows, tiles
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import per_row, where_rows
 from jaxseq._core.checks import Values
@@ -57,12 +57,9 @@ def first_reaching(
     def slot_if_reached(slot_rows: Any, index: Array, extreme: Array) -> Array:
         x = term(slot_rows, index, None)
         reached = (x == extreme) | (x != x)
-        if eligible:
-            reached &= per_row(eligible(slot_rows), x.ndim)
         return jnp.where(reached, per_row(index, x.ndim), checks.MAX_SIZE + 1)
 
-    row_size = int(np.prod(extreme.shape[1:]))
-    return tiles.reduce(tiles.MIN, slots, offsets, slot_if_reached, extreme, row_size)
+    return tiles.reduce(tiles.MIN, slots, offsets, slot_if_reached, extreme, eligible)
 
 
 def _as_is(x: Array, index: Array, context: Any) -> Array:
@@ -71,7 +68,17 @@ def _as_is(x: Array, index: Array, context: Any) -> Array:
 
 def extreme(x: Array, offsets: Array, largest: bool) -> Array:
     """Each sequence's maximum or minimum, widened and without gradient."""
-    return tiles.reduce(tiles.MAX if largest else tiles.MIN, lax.stop_gradient(x), offsets, _as_is)
+    monoid, x = tiles.MAX if largest else tiles.MIN, lax.stop_gradient(x)
+    if dtypes.accumulator(x.dtype) != jnp.float32:
+        return tiles.reduce(monoid, x, offsets, _as_is)
+    # Integers compare and scatter faster. The turn wraps NaN of both signs to the winning end.
+    turn = 1 - 2**23 if largest else 2**23 - 1
+
+    def as_integer(x: Array, index: Array, context: Any) -> Array:
+        return order.flip_negatives(lax.bitcast_convert_type(dtypes.widen(x), jnp.int32)) + turn
+
+    bits = order.flip_negatives(tiles.reduce(monoid, x, offsets, as_integer) - turn)
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

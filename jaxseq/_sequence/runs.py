@@ -19,7 +19,7 @@ def runs_of(offsets: Array) -> Runs:
 
 def sources(starts: Array, offsets: Array, capacity: int) -> Array:
     """The source of each slot when sequence `i` is read from `starts[i]` on; -1 in the tail."""
-    shift = take_rows(starts - offsets[:-1], offset_math.segment_ids(offsets, capacity))
+    shift = offset_math.expand(starts - offsets[:-1], offsets, capacity)
     return where_rows(offset_math.used(offsets, capacity), iota(capacity) + shift, -1)
 
 

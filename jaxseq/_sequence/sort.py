@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._core import nesting, rows
@@ -20,15 +21,38 @@ def each_feature(fn: Callable[[Array], Array], keys: Array) -> Array:
     return jax.vmap(lambda column: each_feature(fn, column), 1, 1)(keys)
 
 
-def sorted_slots(keys: Array, offsets: Array) -> Array:
-    """The slots in stable order of their `[N]` keys within each sequence."""
+def _by_comparator(keys: Array, offsets: Array) -> Array:
     operands = offset_math.segment_ids(offsets, len(keys)), keys, iota(len(keys))
     return lax.sort(operands, num_keys=3, is_stable=False)[2]
 
 
+def _by_packing(keys: Array, offsets: Array) -> Array:
+    """Packs sequence, key and position in one int64, which XLA sorts five times as fast.
+
+    A sequence of length L has the range of L * 2**32 numbers from its start * 2**32 on, which
+    `key * L + position` fills. The tail counts as one more sequence.
+    """
+    size = len(keys)
+    cuts = jnp.pad(jnp.minimum(offsets, size), (0, 1), constant_values=size)
+    ids = offset_math.segment_ids(offsets, size)
+    starts, lengths = take_rows(cuts, ids), jnp.maximum(take_rows(jnp.diff(cuts), ids), 1)
+    with jax.enable_x64(True):
+        base, length = starts.astype(jnp.int64) << 32, lengths.astype(jnp.int64)
+        place = (iota(size) - starts).astype(jnp.int64)
+        packed = base + (keys.astype(jnp.int64) + 2**31) * length + place
+        return starts + lax.rem(lax.sort(packed, is_stable=False) - base, length).astype(jnp.int32)
+
+
+def sorted_slots(keys: Array, offsets: Array) -> Array:
+    """The slots in stable order of their `[N]` keys within each sequence."""
+    if keys.dtype != jnp.int32:
+        return _by_comparator(keys, offsets)
+    return lax.platform_dependent(keys, offsets, cpu=_by_packing, default=_by_comparator)
+
+
 def slots_to_positions(slots: Array, offsets: Array, cuts: Array) -> Array:
     """Turns slots of `offsets`, laid out by `cuts`, into places within their sequences."""
-    starts = take_rows(offsets, offset_math.segment_ids(cuts, len(slots)))
+    starts = offset_math.expand(offsets[:-1], cuts, len(slots))
     return where_rows(offset_math.used(cuts, len(slots)), slots - per_row(starts, slots.ndim))
 
 

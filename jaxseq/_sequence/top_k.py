@@ -1,6 +1,7 @@
 """`top_k` and `kth_value`, for ragged batches and dense arrays alike."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,9 @@ from jax import Array, lax
 
 from jaxseq._core import checks, dtypes, nesting, rows, tiles
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, per_row, put_rows, take_rows, where_rows
+from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows
 from jaxseq._core.checks import Values
-from jaxseq._core.order import order_key
+from jaxseq._core.order import highest_key, order_key
 from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._core.transforms import vary_like
 from jaxseq._dense import top_k as dense
@@ -20,8 +21,8 @@ from jaxseq._sequence.rearrange import compact
 from jaxseq._sequence.reduce import or_empty
 from jaxseq._sequence.sort import each_feature, slots_to_positions, sorted_slots
 
-# Up to here, two passes for each result beat one pass for each bit of the key.
-_FEW = 24
+# Up to here, a round for each result beats a pass over the buffer for each bit of the key.
+_FEW = 64
 
 
 class TopK(NamedTuple):
@@ -43,53 +44,58 @@ jax.export.register_namedtuple_serialization(TopK, serialized_name="jaxseq.TopK"
 
 
 def _one_by_one(keys: Array, offsets: Array, cuts: Array, k: int, capacity: int) -> Array:
-    """For a small k: each round finds every sequence's best slot after the one found last."""
-    lowest, highest = dtypes.limits(keys.dtype)
-    counts = offset_math.lengths(cuts)
+    """For a small k: a tournament. Each round takes every sequence's best from its best tile."""
+    batch, lowest = len(offsets) - 1, dtypes.limits(keys.dtype)[0]
+    width = min(1 << max(math.isqrt(len(keys) // batch).bit_length() - 1, 0), 16)
+    count, place = len(keys) // width + batch, iota(width)[None]
+    first_tile = offset_math.from_lengths(-(-offset_math.lengths(offsets) // width), count)
+    owner = offset_math.segment_ids(first_tile, count)
+    starts = take_rows(offsets, owner) + (iota(count) - take_rows(first_tile, owner)) * width
+    sizes = jnp.clip(take_rows(offsets[1:], owner) - starts, 0, width)
+    table = take_rows(keys, starts[:, None] + place)
 
-    def remains(key: Array, slot: Array, last: tuple[Array, Array]) -> Array:
-        return (key < last[0]) | ((key == last[0]) & (per_row(slot, key.ndim) > last[1]))
+    def peak(rows: Array, left: Array) -> Array:
+        """`left` has a bit for each slot of the tile that is still in the running."""
+        return jnp.where((left[:, None] >> place) & 1 == 1, rows, lowest).max(1)
 
-    def key_if_remaining(key: Array, slot: Array, last: tuple[Array, Array]) -> Array:
-        return jnp.where(remains(key, slot, last), key, lowest)
+    def take_best(i: Array, state: Any) -> Any:
+        peaks, left, found = state
+        best = put_rows(jnp.full(batch, lowest, keys.dtype), owner, peaks, "max")
+        leads = (peaks == take_rows(best, owner)) & (left != 0)
+        tile = put_rows(
+            jnp.full(batch, count, jnp.int32), owner, jnp.where(leads, iota(count), count), "min"
+        )
+        rows, bits = take_rows(table, tile), take_rows(left, tile)
+        wins = (rows == best[:, None]) & ((bits[:, None] >> place) & 1 == 1)
+        at = jnp.where(wins, place, width).min(1)
+        bits &= ~(1 << at)
+        target = jnp.where(i < offset_math.lengths(cuts), cuts[:-1] + i, -1)
+        return (
+            put_rows(peaks, tile, peak(rows, bits)),
+            put_rows(left, tile, bits),
+            put_rows(found, target, take_rows(starts, tile) + at),
+        )
 
-    def slot_if_best(key: Array, slot: Array, best: tuple[Array, Array]) -> Array:
-        slot = per_row(slot, key.ndim)
-        return jnp.where((key == best[0]) & (slot > best[1]), slot, checks.MAX_SIZE + 1)
-
-    def find_next(i: Array, state: Any) -> Any:
-        last, found = state
-        key = tiles.reduce(tiles.MAX, keys, offsets, key_if_remaining, last)
-        after = jnp.where(key == last[0], last[1], -1)
-        slot = tiles.reduce(tiles.MIN, keys, offsets, slot_if_best, (key, after))
-        return (key, slot), put_rows(found, jnp.where(i < counts, cuts[:-1] + i, -1), slot)
-
-    shape = (len(counts), *keys.shape[1:])
-    last = jnp.full(shape, highest, keys.dtype), jnp.full(shape, -1, jnp.int32)
-    state = vary_like((last, jnp.zeros((capacity, *shape[1:]), jnp.int32)), keys, offsets)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(k), find_next, state)[1]  # type: ignore[no-any-return]
+    left = (1 << sizes) - 1
+    state = vary_like((peak(table, left), left, jnp.zeros(capacity, jnp.int32)))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(k), take_best, state)[2]
 
 
 def _by_threshold(keys: Array, offsets: Array, cuts: Array, k: int, capacity: int) -> Array:
     """Finds each sequence's k-th key bit by bit, and orders only what reaches it."""
     counts, size = offset_math.lengths(cuts), len(keys)
 
-    def count_reaching(threshold: Array) -> Array:
-        return tiles.reduce(
-            tiles.ADD, keys, offsets, lambda x, _, t: (x >= t).astype(jnp.int32), threshold
-        )
+    def is_reached(bar: Array) -> Array:
+        def reaches(key: Array, slot: Array, bar: Array) -> Array:
+            return (key >= bar).astype(jnp.int32)
 
-    def try_bit(threshold: Array, bit: Array) -> tuple[Array, None]:
-        raised = threshold + (jnp.ones((), keys.dtype) << bit)  # The top bit wraps round to zero.
-        return jnp.where(count_reaching(raised) >= counts, raised, threshold), None
+        return tiles.reduce(tiles.ADD, keys, offsets, reaches, bar) >= counts
 
+    threshold = highest_key(is_reached, vary_like(counts.astype(keys.dtype), keys))
     lowest = dtypes.limits(keys.dtype)[0]
-    threshold = vary_like(jnp.full(len(counts), lowest, keys.dtype), keys, offsets)
-    bits = jnp.arange(8 * keys.dtype.itemsize, dtype=keys.dtype)
-    threshold, _ = lax.scan(try_bit, threshold, bits, reverse=True)
 
     # Each row of candidates: what is above the threshold, then the earliest ties with it.
-    bar = take_rows(threshold, offset_math.segment_ids(offsets, size))
+    bar = offset_math.expand(threshold, offsets, size)
     above, above_cuts = compact(keys > bar, offsets, capacity)
     tied, tied_cuts = compact(keys == bar, offsets, size)
     place, ahead = iota(k)[None], offset_math.lengths(above_cuts)[:, None]
@@ -118,10 +124,8 @@ def _choose(x: Array, offsets: Array, k: int, largest: bool) -> tuple[Array, Arr
     keys = order_key(x, flip=not largest)
     if capacity == 0 or x.size == 0:
         slots = jnp.zeros((capacity, *x.shape[1:]), jnp.int32)
-    elif k <= _FEW:
-        slots = _one_by_one(keys, offsets, cuts, k, capacity)
     else:
-        method = _by_threshold if batch * k <= len(x) else _by_sorting
+        method = _one_by_one if k <= _FEW else _by_threshold if batch * k <= len(x) else _by_sorting
         slots = each_feature(lambda column: method(column, offsets, cuts, k, capacity), keys)
     return where_rows(offset_math.used(cuts, capacity), slots, -1), cuts
 

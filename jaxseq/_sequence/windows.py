@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxseq._core import checks, dtypes, nesting, rows
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, take_rows, where_rows
+from jaxseq._core.arrays import iota, where_rows
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._core.transforms import vary_like
@@ -17,9 +17,9 @@ from jaxseq._core.transforms import vary_like
 
 def _reach(offsets: Array, capacity: int) -> tuple[Array, Array]:
     """How many slots of its own sequence each slot has before it, and from itself on."""
-    ids, before = offset_math.locate(offsets, capacity)
-    after = take_rows(offsets[1:], ids) - iota(capacity)
-    return before, where_rows(offset_math.used(offsets, capacity), after)
+    after = offset_math.expand(offsets[1:], offsets, capacity) - iota(capacity)
+    used = offset_math.used(offsets, capacity)
+    return offset_math.positions(offsets, capacity), where_rows(used, after)
 
 
 def _neighbours(reach: tuple[Array, Array], step: Array) -> Array:

@@ -1,0 +1,168 @@
+"""Both sides of every size threshold in the tuned code, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxseq as js
+from jaxseq._core import offsets as offset_math
+from tests.support import assert_close, assert_rows, normal, offsets_of, order, random_batch, rows
+
+SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+
+
+def skewed(count, total, seed=0):
+    rng = np.random.default_rng(seed)
+    weights = rng.lognormal(0, 2, count)
+    return rng.multinomial(total, weights / weights.sum())
+
+
+def awkward_values(shape, dtype, seed=0):
+    """Many ties, the extremes of the dtype, and every special float."""
+    rng = np.random.default_rng(seed)
+    if jnp.issubdtype(dtype, jnp.floating):
+        x, rare = np.round(rng.normal(0, 30, shape)), SPECIAL
+    elif dtype == "bool":
+        return rng.random(shape) < 0.02
+    else:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        x, rare = high - rng.integers(0, 99, shape, dtype), [low, low + 1, 0, high]
+    x = x.astype(dtype)
+    return np.where(rng.random(shape) < 0.02, rng.choice(np.array(rare, dtype), shape), x)
+
+
+@pytest.mark.parametrize("row", [(), (7,), (8,), (2, 20)], ids=str)
+@pytest.mark.parametrize(
+    ("count", "total"), [(9, 100), (300, 200), (90, 500), (70, 1100), (50, 2500), (3, 300_000)]
+)
+def test_tiles_of_every_width(count, total, row, unoptimized):
+    r = random_batch(skewed(count, total), row)
+    r = r.with_values(np.abs(r.values))
+    sums, peaks, places = jax.jit(lambda r: (js.sum(r), js.max(r), js.argmin(r)))(r)
+    seqs = [s if len(s) else np.zeros((1, *row)) for s in rows(r)]
+    assert_rows(sums, [s.sum(0, np.float64) for s in seqs], 3e-6)
+    assert_rows(peaks, [s.max(0) for s in seqs], 0)
+    assert_rows(
+        places, [s.argmin(0) - (n == 0) for s, n in zip(seqs, np.diff(r.offsets), strict=True)]
+    )
+
+
+@pytest.mark.parametrize("total", [1, 16, 17, 32, 33, 128, 129, 1024, 1025, 4097, 140_001])
+def test_ids_and_scans_at_every_depth(total, unoptimized):
+    r = js.from_lengths(np.abs(normal(total)), np.insert(skewed(7, total), [0, 3], 0))
+    ids, back, products = jax.jit(
+        lambda r: (r.segment_ids, js.cumsum(r, reverse=True), js.associative_scan(jnp.maximum, r))
+    )(r)
+    assert_close(ids, np.arange(9).repeat(np.diff(r.offsets)))
+    assert_rows(back, [s[::-1].cumsum(0, np.float64)[::-1] for s in rows(r)])
+    assert_rows(products, [np.maximum.accumulate(s) for s in rows(r)], 0)
+
+
+def test_counts_past_what_float32_holds():
+    counts = np.int32([2**24, 1, 0, 1])
+    assert offset_math.running_count(counts, 2**24 + 2).tolist() == counts.cumsum().tolist()
+
+
+@pytest.mark.parametrize("row", [(), (7,), (8,), (512,)], ids=str)
+@pytest.mark.parametrize("count", [128, 129, 20_000])
+def test_scatter_add_with_hot_and_cold_rows(count, row, unoptimized):
+    rng = np.random.default_rng(0)
+    index = np.where(np.arange(count) % 2, 3, rng.zipf(1.3, count) % 52 - 1)
+    src, expected = np.abs(normal(count, *row)) + 9, np.zeros((52, *row))
+    np.add.at(expected, index, src)
+    assert_close(
+        js.spread(np.zeros((50, *row)), src, index, mode="add", drop=True), expected[:50], 2e-6
+    )
+
+
+@pytest.fixture
+def plain_xla(monkeypatch):
+    """Runs the branches that accelerators take."""
+    jax.clear_caches()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
+    yield
+    jax.clear_caches()
+
+
+def test_the_branches_for_accelerators(plain_xla, unoptimized):
+    test_scatter_add_with_hot_and_cold_rows(20_000, (), None)
+    test_scatter_add_with_hot_and_cold_rows(20_000, (512,), None)
+    test_dense_top_k(700, 5, "float32", None)
+    test_ragged_sort([40, 0, 3], (2,), "float32", None)
+    r = random_batch(skewed(40, 300))
+    assert_rows(
+        js.scan(lambda c, x: (c + x,) * 2, np.zeros(40), r)[1], [s.cumsum() for s in rows(r)]
+    )
+
+
+DTYPES = [
+    "float32",
+    "float16",
+    "bfloat16",
+    "float64",
+    "int8",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "bool",
+]
+SIZES = [
+    (6, 3), (7, 3), (32, 3), (33, 3), (1301, 5), (159, 5), (160, 5), (1279, 5), (40, 10), (40, 40),
+    (4095, 128), (4096, 127), (4100, 128),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("size", "k", "dtype"),
+    [(*size, d) for size in SIZES for d in ("float32", "int32")]
+    + [(*size, d) for size in SIZES[:5:2] for d in DTYPES[1:]],
+)
+def test_dense_top_k(size, k, dtype, unoptimized):
+    x = awkward_values((size, 3), jnp.dtype(dtype))
+    with jax.enable_x64(dtype.endswith("64")):
+        results = jax.jit(lambda x: [js.top_k(x, k, axis=0, largest=way) for way in (False, True)])(
+            x
+        )
+    for largest, (values, indices) in enumerate(results):
+        expected = order(x, largest)[:k]
+        assert_close(indices, expected)
+        assert np.asarray(values).tobytes() == np.take_along_axis(x, expected, 0).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("k", "row", "dtype"),
+    [
+        *((k, (), "float32") for k in (1, 64, 65, 101, 2000)),
+        *((k, (2,), dtype) for k in (3, 70) for dtype in ("int32", "bfloat16", "uint64")),
+        (150, (2,), "int32"),
+    ],
+)
+def test_ragged_top_k(k, row, dtype, unoptimized):
+    x = awkward_values((1003, *row), jnp.dtype(dtype))
+    with jax.enable_x64(dtype.endswith("64")):
+        r, largest = js.Ragged(x, offsets_of([0, 620, 64, 65, 1, 0, 150, 30, 70, 0])), k % 2 == 1
+        (values, indices), kth = jax.jit(
+            lambda r: (js.top_k(r, k, largest=largest), js.kth_value(r, k, largest=largest))
+        )(r)
+    expected = [order(s, largest)[:k] for s in rows(r)]
+    chosen = [np.take_along_axis(s, i, 0) for s, i in zip(rows(r), expected, strict=True)]
+    assert indices.capacity == min(1003, 10 * k)
+    assert_rows(indices, expected)
+    assert_rows(values, chosen, 0)
+    assert_rows(kth, [s[-1] if len(s) else np.zeros(row) for s in chosen], 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "float64"])
+@pytest.mark.parametrize(
+    ("lengths", "row"),
+    [([5, 0, 3], (2,)), (skewed(30, 5000), ()), ([3] * 700, ()), ([1, 70_000], ())],
+    ids=range(4),
+)
+def test_ragged_sort(lengths, row, dtype, unoptimized):
+    with jax.enable_x64(dtype.endswith("64")):
+        r = js.from_lengths(awkward_values((sum(lengths) + 3, *row), jnp.dtype(dtype)), lengths)
+        up, down = jax.jit(lambda r: (js.sort(r), js.argsort(r, descending=True)))(r)
+    assert_rows(up, [np.sort(s, 0) for s in rows(r)], 0)
+    assert_rows(down, [order(s, True) for s in rows(r)])
