@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks import measure, report, usability
+
 from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
 from benchmarks.workload import WORKLOADS
 

@@ -1,9 +1,9 @@
-"""One of two processes that `test_sharding` starts. Prints the example's losses and gradients."""
+"""One of two processes that `test_sharding` starts. Saves the example's losses and gradients."""
 
-import json
 import sys
 
 import jax
+import numpy as np
 
 import jaxseq as js
 from examples import data_parallel
@@ -24,4 +24,4 @@ if __name__ == "__main__":
     address = sys.argv[1]
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
     leaves = jax.tree.leaves(results(jax.make_mesh((4,), ("d",))))
-    print(json.dumps([x.addressable_data(0).tolist() for x in leaves]))
+    np.savez(sys.argv[3], *(x.addressable_data(0) for x in leaves))

@@ -116,6 +116,15 @@ def test_scan_without_outputs_or_carry():
     assert doubled(x.values).tolist() == [2, 2, 2]
 
 
+def test_second_order_when_an_output_has_no_direct_tangent():
+    r = ragged([[1, 2, 3]])
+
+    def loss(w):  # The outputs are 0, w and w * w + 2 * w.
+        return js.scan(lambda c, x: (w * (c + x), (c, x)), jnp.zeros(1), r)[1][0].values.sum()
+
+    assert jax.grad(jax.grad(loss))(5.0) == jax.hessian(loss)(5.0) == 2
+
+
 def test_a_cell_that_is_singular_off_the_data_has_finite_gradients():
     def loss(w, r):
         return js.scan(lambda c, x: (c + w * jnp.log(x - 1), c), jnp.zeros(2), r)[0].sum()
@@ -125,7 +134,7 @@ def test_a_cell_that_is_singular_off_the_data_has_finite_gradients():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("batch", [1, 3, 9, 40, 300, 2100])
+@pytest.mark.parametrize("batch", [1, 5, 6, 9, 40, 300, 2100])
 def test_every_lane_width_visits_every_slot_in_order(batch, reverse):
     rng, capacity = np.random.default_rng(batch), 12 * batch
     run = jax.jit(

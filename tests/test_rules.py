@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
@@ -251,7 +252,7 @@ def test_rule_7_invalid_input_is_never_hidden(op):
     overrun = js.Ragged.unchecked(batch(tail=1).values, jnp.asarray(offsets_of([0, 5, 0, 1, 4, 4])))
     if op.name in ("group_by", "from_segment_ids", "sequence_mask"):
         overrun = js.Ragged.unchecked(overrun.values, overrun.offsets[None])  # They get no offsets.
-    with pytest.raises(ValueError, match="past the capacity|vmap"):
+    with pytest.raises(ValueError, match=r"past the capacity|vmap"):
         op.fn(overrun)
     if overrun.offsets.ndim > 1:
         return
@@ -261,6 +262,11 @@ def test_rule_7_invalid_input_is_never_hidden(op):
     elif result.dtype == np.float32:
         assert np.isnan(rows(result)[-1]).any()
         assert_close(rows(result)[1], op.reference(np.float64(overrun.values[:5])))
+
+
+def test_rule_8_checkify_finds_no_bad_index(op):
+    checked = checkify.checkify(jax.jit(op.fn), checkify.index_checks)
+    assert jax.jit(checked)(batch(tail=0))[0].get() is None
 
 
 def test_rule_8_debug_nans(op):

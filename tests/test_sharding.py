@@ -1,6 +1,5 @@
 """Four simulated devices, and two real processes."""
 
-import json
 import os
 import socket
 import subprocess
@@ -47,24 +46,22 @@ def test_data_parallel_training_equals_one_device(on_one_device, mesh):
     assert_trees_close(distributed_worker.results(mesh), list(on_one_device.values()))
 
 
-def test_two_processes_equal_one_device(on_one_device):
+def test_two_processes_equal_one_device(on_one_device, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, "-m", "tests.distributed_worker", address]
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    workers = [
-        subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, env=env) for i in (0, 1)
-    ]
+    paths = [tmp_path / f"{i}.npz" for i in (0, 1)]
+    workers = [subprocess.Popen([*command, str(i), paths[i]], env=env) for i in (0, 1)]
     try:
-        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    assert [worker.returncode for worker in workers] == [0, 0]
-    for output in outputs:
-        got = [np.float32(x) for x in json.loads(output.splitlines()[-1])]
-        assert_trees_close(got, list(on_one_device.values()))
+    for path in paths:
+        with np.load(path) as got:
+            assert_trees_close(list(got.values()), list(on_one_device.values()))
 
 
 @pytest.mark.parametrize("op", [js.sum, js.max, js.prod, js.softmax])

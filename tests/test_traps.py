@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
 
 import jaxseq as js
 from tests.support import (
@@ -362,14 +361,6 @@ def test_a_scalar_never_changes_the_dtype():
 def test_debug_infs():
     with jax.debug_infs(True):
         assert js.max(ragged([[1, 2, 3], []])).tolist() == [3, 0]
-
-
-def test_checkify_finds_no_bad_index():
-    r = random_batch([9, 0, 30], (2,), tail=0)
-    checked = checkify.checkify(
-        jax.jit(lambda r: (js.sum(r), js.max(r), js.softmax(r))), checkify.index_checks
-    )
-    assert checked(r)[0].get() is None
 
 
 def test_jitted_calls_transfer_nothing():

@@ -1,13 +1,15 @@
 """Row-wise primitives with explicit out-of-range behaviour, on which the kernels are written."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxseq._core.transforms import Tree, vary_like
+from jaxseq._core.transforms import Tree, opaque, vary_like
 
 # Below this many elements, the time to compile matters more than the time to run.
 LARGE = 2**14
@@ -26,22 +28,35 @@ def per_row(x: Array, ndim: int) -> Array:
 
 def where_rows(keep: Array, x: Array, other: Any = 0) -> Array:
     """Selects `x` where `keep`, which covers its leading axes, and `other` elsewhere."""
-    return jnp.where(per_row(keep, x.ndim), x, jnp.asarray(other, x.dtype))
+    other = other.astype(x.dtype) if isinstance(other, Array) else np.asarray(other, x.dtype)
+    return jnp.where(per_row(keep, x.ndim), x, other)
 
 
+@functools.partial(jax.jit, inline=True)
 def take_rows(x: Array, index: Array) -> Array:
     """Returns `x[index]`. Out-of-range rows are unspecified, so the caller masks them."""
     if x.shape[0] == 0:
         return vary_like(jnp.zeros(index.shape + x.shape[1:], x.dtype), x, index)
-    return x.at[index].get(mode="clip", wrap_negative_indices=False)
+    index = lax.clamp(np.int32(0), index, np.int32(len(x) - 1))
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def put_rows(x: Array, index: Array, rows: Any, how: str = "set", **hints: bool) -> Array:
-    """Returns `x.at[index].<how>(rows)`, dropping out-of-range rows, negative ones too."""
+@functools.cache
+def _scatter(how: str) -> Callable[..., Array]:
+    def scatter(x: Array, index: Array, rows: Array) -> Array:
+        return getattr(x.at[index], how)(rows, mode="drop", wrap_negative_indices=False)
+
+    return jax.jit(scatter)
+
+
+def put_rows(x: Array, index: Array, rows: Any, how: str = "set") -> Array:
+    """`x.at[index].<how>(rows)`, dropping out-of-range rows, negative too. Not differentiable."""
     if x.shape[0] == 0:
         return x
-    update = getattr(x.at[index], how)
-    return update(rows, mode="drop", wrap_negative_indices=False, **hints)  # type: ignore[no-any-return]
+    # Opaque, or checkify's index checks would report the rows that are dropped on purpose.
+    return opaque(
+        _scatter(how), x, index, rows if isinstance(rows, Array) else np.asarray(rows, x.dtype)
+    )
 
 
 def within(index: Array, stop: Any) -> Array:

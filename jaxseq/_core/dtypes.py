@@ -19,8 +19,8 @@ def is_inexact(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-def is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind in "biu" or is_inexact(dtype)
+def is_numeric(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype.kind in "biu" or is_inexact(dtype))
 
 
 def promote(*operands: Any) -> np.dtype:

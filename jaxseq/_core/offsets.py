@@ -38,6 +38,11 @@ def running_count(counts: Array, total: int) -> Array:
     return scan(counts.astype(jnp.float32)).astype(jnp.int32) if size else counts
 
 
+def count_before(flags: Array) -> Array:
+    """For each of `len(flags) + 1` places, how many flags before it are set."""
+    return jnp.pad(running_count(flags.astype(jnp.int32), len(flags)), (1, 0))
+
+
 def lengths(offsets: Array) -> Array:
     return offsets[1:] - offsets[:-1]
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxseq._core import checks, display, operators, program, slotwise
+from jaxseq._core import checks, display, dtypes, operators, program, slotwise
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.transforms import vary_like
 
@@ -199,7 +199,7 @@ class Ragged:
             >>> js.from_list([[1, 2], [3]]).astype(jnp.float32)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=3)
         """
-        return _operate(_cast(np.dtype(dtype)), self)
+        return _operate(_cast(dtypes.canonical(dtype)), self)
 
     def __getitem__(self, index: int | builtins.slice) -> Any:
         offsets = host_offsets(self, "Indexing", "Use take, which can be traced.")

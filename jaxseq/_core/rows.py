@@ -135,20 +135,40 @@ def scatter_add(total: Array, index: Array, rows: Array) -> Array:
     return _add(*vary_like((total, index, rows)))
 
 
+def _last_writes(size: int, index: Array) -> Array:
+    """For each of `size` rows the number of its last write, or -1."""
+    return put_rows(jnp.full(size, -1, jnp.int32), index, iota(len(index)), "max")
+
+
+def _select_last(dst: Array, index: Array, rows: Array) -> Array:
+    winner = _last_writes(len(dst), index)
+    return where_rows(winner < 0, dst, gather(rows, winner, unique=True))
+
+
+@jax.custom_jvp
+def _put_last(dst: Array, index: Array, rows: Array) -> Array:
+    wins = take_rows(_last_writes(len(dst), index), index) == iota(len(index))
+    return put_rows(dst, jnp.where(wins, index, -1), rows)
+
+
+@_put_last.defjvp
+def _put_last_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _put_last(*primals), _select_last(tangents[0], primals[1], tangents[2])
+
+
 def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
     """`dst[index[i]] = rows[i]`, where the last of colliding writes wins on every backend."""
-    order = iota(len(index))
-    winner = put_rows(jnp.full(len(dst), -1, jnp.int32), index, order, "max")
     # One parallel pass over all of `dst`, where that beats a copy and a serial scatter.
-    if len(dst) <= len(index) * (4 if math.prod(dst.shape[1:]) < WIDE else 1):
-        return where_rows(winner < 0, dst, gather(rows, winner, unique=True))
-    wins = within(index, len(dst)) & (take_rows(winner, index) == order)
-    return put_rows(dst, jnp.where(wins, index, -1 - order), rows, unique_indices=True)
+    dense = len(dst) <= len(index) * (4 if math.prod(dst.shape[1:]) < WIDE else 1)
+    return (_select_last if dense else _put_last)(*vary_like((dst, index, rows)))
 
 
 def gather_each_feature(x: Array, index: Array) -> Array:
     """`x[index[i, f], f]`, zero where out of range. No element may be read twice."""
     if x.size == 0:
         return jnp.zeros(index.shape, x.dtype)
-    options: Any = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
-    return jnp.take_along_axis(x, index, axis=0, **options)
+    inside = jnp.clip(index, 0, len(x) - 1)
+    found = jnp.take_along_axis(
+        x, inside, axis=0, mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    return where_rows(inside == index, found)

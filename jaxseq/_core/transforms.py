@@ -1,5 +1,6 @@
 """Hooks into JAX's transformations: custom transposes, `vmap` and `shard_map`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -67,6 +68,11 @@ def linear(forward: Kernel, transpose: Kernel, x: Array, *indices: Array) -> Arr
     return _linear_p.bind(*operands, forward=jax.jit(forward), transpose=jax.jit(transpose))  # type: ignore[no-any-return]
 
 
+def opaque(kernel: Kernel, x: Array, *others: Any) -> Array:
+    """Calls a jitted kernel that has no derivative, as a single primitive."""
+    return _linear_p.bind(*vary_like((x, *others)), forward=kernel, transpose=None)
+
+
 def _apply(*operands: Array, forward: Kernel, transpose: Kernel) -> Array:
     return forward(*operands)
 
@@ -75,8 +81,13 @@ def _result_type(*operands: Any, forward: Kernel, transpose: Kernel) -> Any:
     return jax.make_jaxpr(forward)(*operands).out_avals[0]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **kernels: Kernel) -> Any:
-    return _linear_p.bind(*primals, **kernels), _linear_p.bind(tangents[0], *primals[1:], **kernels)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **kernels: Any) -> Any:
+    result = _linear_p.bind(*primals, **kernels)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    if kernels["transpose"] is None:
+        raise NotImplementedError("An opaque kernel must stay beneath a derivative rule.")
+    return result, _linear_p.bind(tangents[0], *primals[1:], **kernels)
 
 
 def _transpose(cotangent: Any, x: Any, *indices: Array, forward: Kernel, transpose: Kernel) -> Any:
@@ -85,13 +96,18 @@ def _transpose(cotangent: Any, x: Any, *indices: Array, forward: Kernel, transpo
     return result, *(None for _ in indices)
 
 
+@functools.lru_cache(maxsize=256)
+def _mapped(kernel: Kernel, axes: tuple[int | None, ...]) -> Kernel:
+    return jax.jit(jax.vmap(kernel, axes))
+
+
 def _batch(
-    mapped: Any, operands: Sequence[Array], axes: Sequence[int | None], **kernels: Kernel
+    mapped: Any, operands: Sequence[Array], axes: Sequence[int | None], **kernels: Any
 ) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes):
         return _linear_p.bind(*operands, **kernels), None
     x = batching.bdim_at_front(operands[0], axes[0], mapped.size, mapped.explicit_mesh_axis)
-    batched = {name: jax.jit(jax.vmap(fn, (0, *axes[1:]))) for name, fn in kernels.items()}
+    batched = {name: fn and _mapped(fn, (0, *axes[1:])) for name, fn in kernels.items()}
     return _linear_p.bind(x, *operands[1:], **batched), 0
 
 

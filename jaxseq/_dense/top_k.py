@@ -48,8 +48,9 @@ def _by_threshold(keys: Array, k: int) -> Array:
     above, tied = jax.vmap(jax.vmap(count))(flags.astype(jnp.int32))
     room = k - above[:, -1:]
     place = jnp.where(flags[0] | (flags[1] & (tied <= room)), above + jnp.minimum(tied, room), 0)
-    put = functools.partial(put_rows, jnp.zeros(k, jnp.int32), rows=iota(keys.shape[1]))
-    return jax.vmap(put)(place - 1)
+    return jax.vmap(put_rows, (None, 0, None))(
+        jnp.zeros(k, jnp.int32), place - 1, iota(keys.shape[1])
+    )
 
 
 def _on_cpu(keys: Array, k: int) -> Array:

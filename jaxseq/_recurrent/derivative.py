@@ -40,6 +40,11 @@ def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(lax.add, a, b)
 
 
+def _tie(tree: Any) -> Any:
+    """Makes every leaf depend on all: a solve cannot be transposed if some are known zeros."""
+    return lax.optimization_barrier(tree)
+
+
 def _replicated_like(x: Array, original: Array) -> Array:
     """Undoes `vary_like`."""
     added = tuple(varying_axes(x) - varying_axes(original))
@@ -108,8 +113,11 @@ def _solve(
 
     # Under shard_map this casts all that its functions close over to varying, after tracing
     # them. Each is jitted, so that it keeps the types it was traced with.
-    return lax.custom_linear_solve(
-        jax.jit(matvec), forcing, lambda _, b: solve(b), lambda _, b: solve_transposed(b)
+    system = jax.jit(lambda dots: _tie(matvec(_tie(dots))))
+    return _tie(
+        lax.custom_linear_solve(
+            system, _tie(forcing), lambda _, b: solve(b), lambda _, b: solve_transposed(b)
+        )
     )
 
 

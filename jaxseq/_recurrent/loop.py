@@ -22,13 +22,16 @@ from jaxseq._core.transforms import max_over_vmap, vary_like
 Cell = Callable[[Any, Any], tuple[Any, Any]]
 
 _MAX_WIDTH = 2048
+_SMALL = 64  # Up to this capacity, choosing a width saves less than it takes.
 # What a step costs besides its lanes, in lanes.
 _STEP_OVERHEAD = {"cpu": 4.0, "default": 1024.0}
 
 
-def _widths(batch: int) -> list[int]:
+def _widths(batch: int, capacity: int) -> list[int]:
     """At most four widths, as each one compiles the cell again."""
     widest = min(batch, _MAX_WIDTH)
+    if capacity <= _SMALL:
+        return [min(widest, 4)]
     if widest <= 8:
         return sorted({1, widest})
     return sorted({1, 8, 2 ** round(np.log2(8 * widest) / 2 - 0.01), widest})
@@ -75,7 +78,7 @@ def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[
     if capacity == 0 or batch == 0:
         return state[0], *state[1]
     offsets = jnp.clip(offsets, 0, capacity)
-    widths = _widths(batch)
+    widths = _widths(batch, capacity)
     steps, steps_by_width = _steps(offsets, widths)
     schedule = _schedule(offsets, capacity, steps, reverse)
 

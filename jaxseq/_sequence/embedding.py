@@ -35,8 +35,7 @@ def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offset
 
 def _count(flags: Array, offsets: Array) -> Array:
     """How many of each sequence's slots are flagged."""
-    before = jnp.pad(offset_math.running_count(flags.astype(jnp.int32), len(flags)), (1, 0))
-    return offset_math.lengths(take_rows(before, offsets))
+    return offset_math.lengths(take_rows(offset_math.count_before(flags), offsets))
 
 
 def _sum(padded: bool, table: Array, ids: Array, offsets: Array) -> Array:

@@ -150,7 +150,7 @@ def take_along(r: Ragged, positions: Ragged) -> Ragged:
 def compact(keep: Array, offsets: Array, capacity: int) -> tuple[Array, Array]:
     """The slots where `keep`, in order and then -1, and the offsets that cut them."""
     keep &= offset_math.used(offsets, len(keep))
-    before = jnp.pad(offset_math.running_count(keep.astype(jnp.int32), len(keep)), (1, 0))
+    before = offset_math.count_before(keep)
     source = jnp.full(capacity, -1, jnp.int32)
     return put_rows(source, jnp.where(keep, before[:-1], -1), iota(len(keep))), take_rows(
         before, offsets

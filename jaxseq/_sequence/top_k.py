@@ -85,25 +85,23 @@ def _by_threshold(keys: Array, offsets: Array, cuts: Array, k: int, capacity: in
     """Finds each sequence's k-th key bit by bit, and orders only what reaches it."""
     counts, size = offset_math.lengths(cuts), len(keys)
 
-    def is_reached(bar: Array) -> Array:
-        def reaches(key: Array, slot: Array, bar: Array) -> Array:
-            return (key >= bar).astype(jnp.int32)
+    def count(compare: Any, bar: Array) -> Array:
+        return tiles.reduce(
+            tiles.ADD, keys, offsets, lambda x, _, bar: compare(x, bar).astype(jnp.int32), bar
+        )
 
-        return tiles.reduce(tiles.ADD, keys, offsets, reaches, bar) >= counts
-
-    threshold = highest_key(is_reached, vary_like(counts.astype(keys.dtype), keys))
-    lowest = dtypes.limits(keys.dtype)[0]
-
-    # Each row of candidates: what is above the threshold, then the earliest ties with it.
-    bar = offset_math.expand(threshold, offsets, size)
-    above, above_cuts = compact(keys > bar, offsets, capacity)
-    tied, tied_cuts = compact(keys == bar, offsets, size)
-    place, ahead = iota(k)[None], offset_math.lengths(above_cuts)[:, None]
-    slots = jnp.where(
-        place < ahead,
-        take_rows(above, above_cuts[:-1, None] + place),
-        take_rows(tied, tied_cuts[:-1, None] + place - ahead),
+    bar = highest_key(
+        lambda bar: count(lax.ge, bar) >= counts, vary_like(counts.astype(keys.dtype), keys)
     )
+    # Of the ties with the k-th key, the earliest fill what room is left.
+    bars = offset_math.expand(bar, offsets, size)
+    ties = offset_math.count_before(keys == bars)
+    limit = offset_math.expand(
+        take_rows(ties, offsets[:-1]) + counts - count(lax.gt, bar), offsets, size
+    )
+    chosen, _ = compact((keys > bars) | ((keys == bars) & (ties[:-1] < limit)), offsets, capacity)
+    place, lowest = iota(k)[None], dtypes.limits(keys.dtype)[0]
+    slots = take_rows(chosen, cuts[:-1, None] + place)
     order = dense.largest_keys(
         jnp.where(place < counts[:, None], take_rows(keys, slots), lowest), k
     )

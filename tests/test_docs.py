@@ -1,0 +1,69 @@
+"""Every code sample in the README and the manual, and the example programs."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxseq as js
+from examples import data_parallel, speaker_id
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```py" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_samples_run(page):
+    text, names = page.read_text(), {"__name__": "sample"}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for language, code in re.findall(r"```(python|pycon)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        else:
+            test = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
+            assert runner.run(test, clear_globs=False).failed == 0
+            names = test.globs
+    if page.name == "migration.md":
+        cells = [line.split("|")[2] for line in text.splitlines() if line.startswith("| ")]
+        calls = re.findall(r"`((?:js|jnp|r)\..*?)`", " ".join(cells))
+        assert len(calls) > 60
+        for call in calls:
+            eval(call, names)
+
+
+def test_every_public_name_has_an_example_and_is_in_the_reference():
+    assert sorted(re.findall(r"auto\w+:: (\w+)", (ROOT / "docs/api.md").read_text())) == sorted(
+        js.__all__
+    )
+    assert [name for name in js.__all__ if ">>>" not in getattr(js, name).__doc__] == []
+
+
+def test_the_demo_reaches_95_percent_with_one_trace(capsys):
+    speaker_id.main()
+    output = capsys.readouterr().out
+    assert "training step traces: 1\n" in output
+    assert float(re.search(r"test accuracy: (\d+\.\d)%", output)[1]) >= 95
+
+
+def test_data_parallel_training_learns(capsys):
+    data_parallel.train(4000)
+    losses = [float(x) for x in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses[-1] < losses[0] / 5
+
+
+def test_importing_starts_no_backend_and_no_optional_library():
+    code = (
+        "import sys, jax; before = {name.split('.')[0] for name in sys.modules}; import jaxseq;"
+        "jax.config.update('jax_num_cpu_devices', 3);"  # Refused once a backend exists.
+        "print({name.split('.')[0] for name in sys.modules} - before - sys.stdlib_module_names)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'jaxseq'}\n"
