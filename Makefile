@@ -3,9 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv$(if $(filter-out python3,$(PYTHON)),-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())'))
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/pytest -q -n auto --dist loadgroup
+PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-core lint bench docs notebooks dist
+.PHONY: demo test test-core lint bench docs notebooks install dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -32,6 +32,8 @@ docs: $(VENV)/.has-docs
 # Refreshes the outputs that are stored in the notebooks.
 notebooks: $(VENV)/.has-docs
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+install: $(addprefix $(VENV)/.has-,$(EXTRAS))
 
 dist: $(VENV)/.has-dist
 	$(BIN)/python -m build

@@ -1,5 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,11 @@ from hypothesis import settings
 
 import jaxseq as js
 
+if jax.__version_info__ < (0, 11):
+    # The older code generator compiles twice as fast. `tests.support.optimized` undoes this.
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    )
 jax.config.update("jax_num_cpu_devices", 4)
 # The references assume full float32 products, which accelerators do not default to.
 jax.config.update("jax_default_matmul_precision", "highest")

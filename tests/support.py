@@ -10,6 +10,12 @@ import numpy as np
 import jaxseq as js
 
 
+def optimized(fn):
+    """`jax.jit` with the compiler settings that users have."""
+    old = jax.__version_info__ < (0, 11)
+    return jax.jit(fn, compiler_options={"xla_cpu_use_fusion_emitters": True} if old else None)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 

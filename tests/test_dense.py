@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 
 BOXES = [
     ((), ()), ((4,), (3,)), ((4,), (-2,)), ((2, 3), (7, 2)), ((2, 3), (1, 5)), ((3, 2), (0, 1)),
-    ((2, 1, 3), (-9, 99, 2)), ((2, 2, 2), (4, -12, 1)), ((2, 0), (5, 1)), ((1,) * 7 + (2, 2), (1,) * 7 + (5, 1)),
+    ((2, 1, 3), (-9, 99, 2)), ((2, 2, 2), (4, -12, 1)), ((2, 0), (5, 1)),
+    ((3, 2), (6, 1)), ((2, 2), (-6, 2)), ((1,) * 7 + (2, 2), (1,) * 7 + (5, 1)),
 ]  # fmt: skip
 OVERLAPPING = [((3, 3), (1, 1)), ((2, 4), (3, -2))]
 
@@ -52,7 +53,7 @@ def test_strided_reads_and_writes(shape, strides):
         )
 
 
-@pytest.mark.parametrize(("shape", "strides"), BOXES[:8])
+@pytest.mark.parametrize(("shape", "strides"), [box for box in BOXES if 0 not in box[0]])
 def test_boxes_compile_to_slices(shape, strides):
     def copy(x, a, b):
         return js.strided_copy(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from tests.support import optimized
 
 CASES = [
     case
@@ -221,7 +222,7 @@ def test_matches_the_peer(case):
     with jax.enable_x64(any(entry["dtype"] == "float64" for entry in case["inputs"].values())):
         inputs = {name: load(entry) for name, entry in case["inputs"].items()}
         free = {name: flat(inputs[name]) for name in case.get("grads", {})}
-        grads, outputs = jax.jit(jax.grad(run, has_aux=True))(free, inputs)
+        grads, outputs = optimized(jax.grad(run, has_aux=True))(free, inputs)
     for name, entry in case["outputs"].items():
         got = np.asarray(flat(outputs[name]))
         if isinstance(outputs[name], js.Ragged):

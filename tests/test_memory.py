@@ -1,11 +1,11 @@
-"""Scratch memory, as XLA plans it. Offsets are data, so it holds for any lengths, however skewed."""
+"""Scratch memory, as XLA plans it. Offsets are data, so this holds however skewed they are."""
 
 import jax
 import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import total
+from tests.support import optimized, total
 
 
 def shaped(*shape, dtype="float32"):
@@ -19,7 +19,7 @@ def batch(count, capacity, *row, dtype="float32"):
 
 
 def scratch(fn, *args):
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    return optimized(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def size(tree):

@@ -18,7 +18,11 @@ from tests.table import OPS, T
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 # These do no arithmetic, or only such as NumPy does alike on NaN and inf.
-EXACT = "sum max min first last any all argmax argmin broadcast cumsum sort argsort top_k kth_value reverse slice concatenate take repeat take_along filter reshape windows group_by to_padded from_padded gather crop paste"
+EXACT = """
+sum max min first last any all argmax argmin broadcast cumsum sort argsort top_k kth_value reverse
+slice concatenate take repeat take_along filter reshape windows group_by to_padded from_padded
+gather crop paste
+"""
 
 
 @st.composite

@@ -44,7 +44,7 @@ def take_rows(x: Array, index: Array) -> Array:
 @functools.cache
 def _scatter(how: str) -> Callable[..., Array]:
     def scatter(x: Array, index: Array, rows: Array) -> Array:
-        return getattr(x.at[index], how)(rows, mode="drop", wrap_negative_indices=False)
+        return getattr(x.at[index], how)(rows, mode="drop", wrap_negative_indices=False)  # type: ignore[no-any-return]
 
     return jax.jit(scatter)
 
@@ -60,7 +60,7 @@ def put_rows(x: Array, index: Array, rows: Any, how: str = "set") -> Array:
 
 
 def within(index: Array, stop: Any) -> Array:
-    return (index >= 0) & (index < stop)
+    return (index >= 0) & (index < stop)  # type: ignore[no-any-return]
 
 
 def fold(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
@@ -80,8 +80,8 @@ def stored(tree: Tree) -> Tree:
 
     def through_a_conditional(tree: Tree) -> Tree:
         always = lax.optimization_barrier(True)
-        return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+        return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))  # type: ignore[no-any-return]
 
     if all(x.size < LARGE for x in jax.tree.leaves(tree)):
         return tree
-    return lax.platform_dependent(tree, cpu=through_a_conditional, default=lambda tree: tree)
+    return lax.platform_dependent(tree, cpu=through_a_conditional, default=lambda tree: tree)  # type: ignore[no-any-return]

@@ -23,7 +23,7 @@ MAX_SIZE = 2**31 - 2
 def concrete(x: Any) -> np.ndarray | None:
     """Returns the value of `x` on the host, or None while it is traced."""
     if isinstance(x, jax.core.Tracer):
-        x = x.to_concrete_value()  # type: ignore[no-untyped-call]
+        x = x.to_concrete_value()
         if x is None:
             return None
     return np.asarray(x)
@@ -146,12 +146,12 @@ def as_array(x: Any, name: str) -> Array:
     return cast_exactly(array, dtypes.canonical(array.dtype), name)  # type: ignore[return-value]
 
 
-def on_device(x: Array) -> Array:
+def on_device(x: Array | np.ndarray) -> Array:
     """Moves host data to the device. Under `jit` it stays concrete, and so checkable."""
     if isinstance(x, jax.Array):
         return x
     with jax.ensure_compile_time_eval():
-        return jax.device_put(x)
+        return jax.device_put(x)  # type: ignore[no-any-return]
 
 
 def as_indices(x: Any, name: str, ndim: int | None = None) -> Array:

@@ -29,7 +29,7 @@ def _on_host(values: Any, levels: Sequence[Any]) -> tuple[np.ndarray, list[np.nd
     try:
         flat, *cuts = (np.asarray(x) for x in leaves)
         for level, capacity in zip(cuts, offsets.capacities(cuts, len(flat)), strict=True):
-            offsets.validate(checks.as_indices(level, "offsets", ndim=1), capacity, "offsets")  # type: ignore[arg-type]
+            offsets.validate(np.asarray(checks.as_indices(level, "", ndim=1)), capacity, "")
     except (TypeError, ValueError, IndexError, RuntimeError):
         return None
     return flat, cuts
@@ -48,7 +48,7 @@ def _element(x: Any, edge: int) -> str:
         return _bracket(_abbreviate(0, len(x), edge, lambda i: _element(x[i], 1), "..."))
     if x.dtype.kind in "biuc" or x.dtype == jax.dtypes.float0:
         return str(x)
-    return np.array2string(np.float64(x), precision=4)  # type: ignore[arg-type]
+    return np.array2string(np.asarray(x, np.float64), precision=4)
 
 
 def _bracket(items: Sequence[str]) -> str:
@@ -121,12 +121,14 @@ def as_html(values: Any, levels: Sequence[Any]) -> str:
     element = html.escape(f"{flat.dtype}{list(flat.shape[1:]) or ''}")
     bar = (
         '<span style="display:inline-block;width:80px;height:8px;border:1px solid;margin:0 6px">'
-        f'<span style="display:block;height:100%;width:{share:.0%};background:#4285f4"></span></span>'
+        f'<span style="display:block;height:100%;width:{share:.0%};background:#4285f4">'
+        "</span></span>"
     )
     rows = _abbreviate(0, batch, _HTML_EDGE, sequence, table_row("&vellip;", "", ""))
     return (
         f'<div style="font:13px monospace"><b>Ragged</b> {batch:,} sequences{nesting} of {element}'
         f"{bar}{filled:,} of {len(flat):,} slots ({share:.0%})"
-        '<table style="border-collapse:collapse;border:none;margin:4px 0;font:inherit;color:inherit;'
-        f'table-layout:auto;width:auto">{table_row("#", "length", "")}{"".join(rows)}</table></div>'
+        '<table style="border-collapse:collapse;border:none;margin:4px 0;font:inherit;'
+        'color:inherit;table-layout:auto;width:auto">'
+        f"{table_row('#', 'length', '')}{''.join(rows)}</table></div>"
     )

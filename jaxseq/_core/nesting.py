@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxseq._core import checks, offsets
@@ -28,7 +29,7 @@ def _capacity(values: Any) -> int:
     return len(jax.tree.leaves(values)[0])
 
 
-def per_slot(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged]:
     """For a kernel that returns `[N, ...]` arrays: they get the offsets of the input."""
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
@@ -58,7 +59,7 @@ def per_sequence(kernel: Callable[..., Array]) -> Callable[..., Any]:
     return _compile(run, kernel)
 
 
-def resizing(kernel: Callable[..., tuple[Any, Array]]) -> Callable[..., Any]:
+def resizing(kernel: Callable[..., tuple[Any, Array]]) -> Callable[..., Ragged]:
     """For a kernel that returns new `(values, offsets)` for the same sequences."""
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
@@ -107,7 +108,7 @@ def host_lengths(levels: Levels) -> Any:
         host = checks.concrete(level)
         if host is None:
             return None
-        lengths, count = offsets.lengths(host[: count + 1]), host[count]  # type: ignore[arg-type]
+        lengths, count = np.diff(host[: count + 1]), host[count]
     return lengths
 
 

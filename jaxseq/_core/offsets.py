@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxseq._core import dtypes
 from jaxseq._core.arrays import LARGE, iota, put_rows, stored, take_rows, where_rows
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import jit, vary_like
 
 WORD = 32
 _BLOCK = 32
@@ -75,14 +74,14 @@ def _expand_by_bits(table: Array, offsets: Array, capacity: int) -> Array:
     counts = lax.population_count(words).astype(jnp.int32)
     before = running_count(counts, len(offsets)) - counts - 1
     within = lax.population_count(words[:, None] << np.arange(WORD, dtype=np.uint32)[None, ::-1])
-    return stored(take_rows(packed, before[:, None] + within.astype(jnp.int32))).ravel()[:capacity]
+    return stored(take_rows(packed, before[:, None] + within.astype(jnp.int32))).ravel()[:capacity]  # type: ignore[no-any-return]
 
 
 def _is_sparse(offsets: Array, capacity: int) -> bool:
     return capacity >= max(8 * LARGE, 16 * len(offsets))
 
 
-@jax.jit(static_argnums=1)
+@jit(1)
 def segment_ids(offsets: Array, capacity: int) -> Array:
     """Each slot's sequence; the number of sequences in the tail."""
     if _is_sparse(offsets, capacity):
@@ -90,12 +89,12 @@ def segment_ids(offsets: Array, capacity: int) -> Array:
     return _ids_by_counting(offsets, capacity)
 
 
-@jax.jit(static_argnums=2)
+@jit(2)
 def expand(x: Array, offsets: Array, capacity: int) -> Array:
     """Row `i` of `[B, ...]` in every slot of sequence `i`; the tail is unspecified."""
     if x.ndim == 1 and _is_sparse(offsets, capacity):
         return _expand_by_bits(jnp.pad(x, (0, 1)), offsets, capacity)
-    return take_rows(x, segment_ids(offsets, capacity))
+    return take_rows(x, segment_ids(offsets, capacity))  # type: ignore[no-any-return]
 
 
 def positions(offsets: Array, capacity: int) -> Array:

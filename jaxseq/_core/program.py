@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from jaxseq._core import dtypes
 from jaxseq._core.transforms import vary_like, varying_axes
 
 _CUSTOM_RULES = (core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p)
@@ -104,6 +105,7 @@ def _trace(fn: Callable[..., Any], tree: Any, types: tuple[Any, ...], traced: bo
 
 @functools.lru_cache(maxsize=256)
 def _trace_builtin(fn: Callable[..., Any], tree: Any, types: tuple[Any, ...], _: Any) -> Program:
+    """`jnp`'s own functions never change. The last argument keys the cache on the x64 setting."""
     return _trace(fn, tree, types, traced=False)
 
 
@@ -117,7 +119,7 @@ def trace(
     types = tuple(retype(jax.typeof(x).strip_weak_type()) for x in leaves)
     traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
     if not traced and getattr(jnp, getattr(fn, "__name__", ""), None) is fn:
-        return _trace_builtin(fn, tree, types, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        return _trace_builtin(fn, tree, types, dtypes.canonical(int))
     return _trace(fn, tree, types, traced)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -16,11 +17,11 @@ from jax.typing import DTypeLike
 
 from jaxseq._core import checks, display, dtypes, operators, program, slotwise
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import jit, vary_like
 
-_lengths = jax.jit(offset_math.lengths)
-_used = jax.jit(offset_math.used, static_argnums=1)
-_positions = jax.jit(offset_math.positions, static_argnums=1)
+_lengths = jit()(offset_math.lengths)
+_used = jit(1)(offset_math.used)
+_positions = jit(1)(offset_math.positions)
 
 
 def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged, Any], Ragged]:
@@ -112,7 +113,7 @@ class Ragged:
     @property
     def flat_values(self) -> Array:
         """The innermost array of values."""
-        return self.values.flat_values if isinstance(self.values, Ragged) else self.values  # type: ignore[no-any-return]
+        return self.values.flat_values if isinstance(self.values, Ragged) else self.values
 
     @property
     def levels(self) -> tuple[Array, ...]:
@@ -125,8 +126,8 @@ class Ragged:
         _refuse_stacked(self.offsets, "This Ragged")
         host = checks.concrete(self.offsets)
         if host is None:
-            return _lengths(self.offsets)  # type: ignore[no-any-return]
-        return checks.on_device(np.diff(host))  # type: ignore[arg-type]
+            return _lengths(self.offsets)
+        return checks.on_device(np.diff(host))
 
     @property
     def segment_ids(self) -> Array:
@@ -136,12 +137,12 @@ class Ragged:
     @property
     def positions(self) -> Array:
         """`[N]`: each slot's place in its sequence; 0 in the tail."""
-        return _positions(self.offsets, self.capacity)  # type: ignore[no-any-return]
+        return _positions(self.offsets, self.capacity)
 
     @property
     def mask(self) -> Array:
         """`[N]`: whether each slot is in use."""
-        return _used(self.offsets, self.capacity)  # type: ignore[no-any-return]
+        return _used(self.offsets, self.capacity)
 
     def with_values(self, values: checks.Values | Ragged) -> Ragged:
         """Returns the same sequences with other `[N, ...]` values, whose tail is kept as given.
@@ -190,7 +191,7 @@ class Ragged:
                 f"fn must return one array with a row for each of the {len(values)} slots, got "
                 f"{got}. To reduce sequences, use pool."
             )
-        return nest(slotwise.apply(traced, values, levels), levels)
+        return nest(slotwise.apply(traced, values, levels), levels)  # type: ignore[no-any-return]
 
     def astype(self, dtype: DTypeLike) -> Ragged:
         """Casts the values as `jax.Array.astype` does.
@@ -220,9 +221,7 @@ class Ragged:
 
     def __iter__(self) -> Iterator[Any]:
         offsets = host_offsets(self, "Iteration", "Use scan or map.").tolist()
-        return (
-            _rows(self.values, slice(*ends)) for ends in zip(offsets, offsets[1:], strict=False)
-        )
+        return (_rows(self.values, slice(*ends)) for ends in itertools.pairwise(offsets))
 
     def __repr__(self) -> str:
         return display.as_text(self.flat_values, self.levels)
@@ -309,7 +308,7 @@ def _refuse_stacked(offsets: Any, name: str) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit(1)
 def _invalidate_unless_valid(offsets: Array, capacity: int) -> Array:
     return offset_math.invalidate(offsets, ~offset_math.is_valid(offsets, capacity), capacity)
 
@@ -351,7 +350,7 @@ def host_offsets(r: Ragged, action: str, fix: str) -> np.ndarray:
     return offsets
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(2)
 def _invalidate_unless_equal(offsets: Array, other: Array, capacity: int) -> Array:
     return offset_math.invalidate(offsets, jnp.any(offsets != other), capacity)
 

@@ -44,7 +44,7 @@ def _add_plainly(total: Array, index: Array, updates: Updates) -> Array:
     chunks, rest = divmod(len(index), size)
     if chunks < 16 or (src_index is None and src.dtype == total.dtype):
         return whole(total)
-    return lax.platform_dependent(total, cpu=chunked, default=whole)
+    return lax.platform_dependent(total, cpu=chunked, default=whole)  # type: ignore[no-any-return]
 
 
 def _add_through_bins(total: Array, index: Array, updates: Updates) -> Array:

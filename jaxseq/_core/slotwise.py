@@ -1,6 +1,5 @@
 """Slot-by-slot computation in which the tail cannot reach a result or a gradient."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,7 +11,7 @@ from jax import Array, lax
 from jaxseq._core import dtypes, offsets
 from jaxseq._core.arrays import per_row, where_rows
 from jaxseq._core.program import Program
-from jaxseq._core.transforms import varying_axes
+from jaxseq._core.transforms import jit, varying_axes
 
 Levels = Sequence[Array]
 
@@ -44,7 +43,7 @@ def freeze_if_unused(program: Program, used: Array) -> Program:
     return jax.tree.map(gate, program)  # type: ignore[no-any-return]
 
 
-@jax.jit
+@jit()
 def apply(program: Program, x: Array, levels: Levels) -> Array:
     """Runs a function of the whole `[N, ...]` array."""
     used = offsets.used(offsets.innermost(levels), len(x))
@@ -58,7 +57,7 @@ def _repeat(operand: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(dtypes.widen(operand), shape).astype(operand.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def elementwise(
     op: Callable[..., Array], ragged: tuple[bool, ...], operands: Sequence[Array], levels: Levels
 ) -> Array:
@@ -78,7 +77,7 @@ def elementwise(
     return where_rows(used, op(*(prepare(*pair) for pair in pairs)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(0)
 def matmul(ragged: tuple[bool, ...], operands: Sequence[Array], levels: Levels) -> Array:
     """Multiplies matrices or vectors slot by slot."""
     used = offsets.used(offsets.innermost(levels), len(operands[ragged.index(True)]))

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxseq._core import dtypes
 from jaxseq._core.arrays import WIDE, fold, iota, put_rows, stored, take_rows, where_rows
 from jaxseq._core.offsets import expand, segment_ids, used
-from jaxseq._core.transforms import linear
+from jaxseq._core.transforms import jit, linear
 
 # Partials are merged this many at a time, so no float takes more than a few hundred roundings.
 _FAN_IN = 64
@@ -48,7 +48,7 @@ def _tile_width(capacity: int, batch: int, wide: bool) -> int:
     return min(1 << round(math.log2(ideal)), 8 if wide else 16)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jit(1, 2)
 def _plan(offsets: Array, capacity: int, width: int) -> tuple[Array, Array, Array]:
     """Returns each tile's owner, how many of its slots the owner has, and each head's length."""
     lead = capacity % width  # Tiles end with the buffer, so the odd slots all fall in heads.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
 Kernel = Callable[..., Array]
+
+
+def jit(*static: int | str) -> Callable[[Function], Function]:
+    """`jax.jit` with the given static positions or names, keeping the signature for mypy."""
+    numbers = [x for x in static if isinstance(x, int)] or None
+    names = [x for x in static if isinstance(x, str)] or None
+    return lambda fn: cast(Any, jax.jit(fn, static_argnums=numbers, static_argnames=names))
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:
@@ -28,11 +36,11 @@ def vary_like(tree: Tree, *others: Any) -> Tree:
     """
     axes = varying_axes((tree, others))
 
-    def cast(leaf: Array) -> Any:
+    def vary(leaf: Array) -> Any:
         lacking = tuple(sorted(axes - varying_axes(leaf), key=str))
-        return lax.pcast(leaf, lacking, to="varying") if lacking else leaf  # type: ignore[no-untyped-call]
+        return lax.pcast(leaf, lacking, to="varying") if lacking else leaf
 
-    return jax.tree.map(cast, tree) if axes else tree
+    return jax.tree.map(vary, tree) if axes else tree
 
 
 @jax.custom_batching.custom_vmap
@@ -55,7 +63,7 @@ def update_if(needed: Array, update: Callable[[Array], Array], x: Array) -> Arra
     A loop of at most one step works in place, where `lax.cond` would copy `x`.
     """
     steps = max_over_vmap(needed.astype(jnp.int32))
-    return lax.fori_loop(jnp.int32(0), steps, lambda _, x: update(x), x)
+    return lax.fori_loop(jnp.int32(0), steps, lambda _, x: update(x), x)  # type: ignore[no-any-return]
 
 
 def linear(forward: Kernel, transpose: Kernel, x: Array, *indices: Array) -> Array:
@@ -70,7 +78,7 @@ def linear(forward: Kernel, transpose: Kernel, x: Array, *indices: Array) -> Arr
 
 def opaque(kernel: Kernel, x: Array, *others: Any) -> Array:
     """Calls a jitted kernel that has no derivative, as a single primitive."""
-    return _linear_p.bind(*vary_like((x, *others)), forward=kernel, transpose=None)
+    return _linear_p.bind(*vary_like((x, *others)), forward=kernel, transpose=None)  # type: ignore[no-any-return]
 
 
 def _apply(*operands: Array, forward: Kernel, transpose: Kernel) -> Array:

@@ -1,13 +1,13 @@
 """Asking whether a `Ragged` is valid."""
 
-import jax
 from jax import Array
 from jax.experimental import checkify
 
 from jaxseq._core import checks, offsets
 from jaxseq._core.ragged import Ragged, unpack
+from jaxseq._core.transforms import jit
 
-_all_valid = jax.jit(offsets.all_valid, static_argnums=1)
+_all_valid = jit(1)(offsets.all_valid)
 
 
 def is_valid(r: Ragged) -> Array:
@@ -28,7 +28,7 @@ def is_valid(r: Ragged) -> Array:
         True False
     """
     values, levels = unpack(r, "r", validate=False)
-    return _all_valid(levels, len(values))  # type: ignore[no-any-return]
+    return _all_valid(levels, len(values))
 
 
 def check(r: Ragged) -> None:

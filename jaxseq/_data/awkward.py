@@ -11,7 +11,8 @@ from jaxseq._data import host
 
 def _depth(ak: Any, a: Any) -> int:
     """The number of ragged levels: all down to the last list of variable length."""
-    kind, variable = a.type.content, []
+    kind = a.type.content
+    variable: list[bool] = []
     while not isinstance(kind, ak.types.NumpyType | ak.types.UnknownType):
         is_list = isinstance(kind, ak.types.ListType | ak.types.RegularType)
         if not (is_list or isinstance(kind, ak.types.OptionType)) or kind.parameter(

@@ -172,7 +172,8 @@ def batches(
     """
     if not isinstance(capacity, Mapping):
         raise TypeError(
-            f"capacity must map each ragged field to its slots, as in {{'tokens': 4096}}; got {capacity!r}."
+            f"capacity must map each ragged field to its slots, as in {{'tokens': 4096}}; "
+            f"got {capacity!r}."
         )
     ragged = [_ragged_field(*item) for item in capacity.items()]
     shards = None if num_shards is None else checks.as_size(num_shards, "num_shards", minimum=1)

@@ -65,7 +65,7 @@ class Field:
         return array
 
     def join(self, parts: Sequence[np.ndarray], indices: Sequence[int], size: int) -> np.ndarray:
-        """Joins `[rows, ...]` parts, from the examples `indices`, into `size` rows of a JAX dtype."""
+        """Joins the parts, from the examples `indices`, into `size` rows of a JAX dtype."""
         dtype = dtypes.canonical(self.dtype)
         joined = np.concatenate(
             [np.zeros((0, *self.row), self.dtype), *(p for p in parts if len(p))]

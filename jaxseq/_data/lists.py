@@ -34,7 +34,8 @@ def _as_sequence(item: Any, i: int) -> np.ndarray:
     except TypeError as error:
         if isinstance(error.__cause__, ValueError):
             raise ValueError(
-                f"The elements of sequence {i} of seqs differ in shape. For nested data pass levels=."
+                f"The elements of sequence {i} of seqs differ in shape. "
+                "For nested data pass levels=."
             ) from error
         raise
     if array.ndim == 0:
@@ -96,8 +97,8 @@ def from_list(
     values, inner = _join(items, dtype)
     lengths = [*outer, inner]
     sizes = [checks.fit(len(lengths[0]), num_sequences, "num_sequences", "sequences")]
-    for level, given in zip(lengths, checks.per_level(capacity, depth), strict=True):
-        sizes.append(checks.fit(sum(level), given, "capacity"))
+    for counts, given in zip(lengths, checks.per_level(capacity, depth), strict=True):
+        sizes.append(checks.fit(sum(counts), given, "capacity"))
     result: Any = host.padded(values, sizes[-1])
     for level in reversed(range(depth)):
         result = Ragged(result, host.offsets_of(lengths[level], sizes[level]))

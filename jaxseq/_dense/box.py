@@ -1,10 +1,8 @@
 """Reading and writing a rectangular window, which is cut where it overhangs and never shifted."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +10,7 @@ from jax import Array, lax
 from jaxseq._core import checks, dtypes
 from jaxseq._core.arrays import iota, within
 from jaxseq._core.checks import Values
-from jaxseq._core.transforms import max_over_vmap, vary_like
+from jaxseq._core.transforms import jit, max_over_vmap, vary_like
 
 Shape = tuple[int, ...]
 
@@ -32,7 +30,7 @@ def cut(x: Array, start: Array, shape: Shape) -> Array:
 
 
 def _shifted(x: Array, start: Array, shape: Shape, outside: Array) -> Array:
-    """The window of `x` at any `start`, with `outside` where it overhangs. Meant for a small `x`."""
+    """The window of `x` at any `start`, with `outside` where it overhangs. Pads all of `x`."""
     inside = jnp.ones(shape, bool)
     for axis, extent in enumerate(shape):
         size = x.shape[axis]
@@ -51,8 +49,8 @@ def if_fits(start: Array, shape: Shape, outer: Shape, simple: Any, general: Any)
     return lax.cond(overhangs, general, simple)  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def read(x: Array, start: Array, fill: Array, shape: Shape, fits: bool) -> Array:
+@jit(3, 4)
+def read(x: Array, start: Array, fill: Any, shape: Shape, fits: bool) -> Array:
     """The window of `x` at `start`. `fits` says that it is known to lie inside."""
     if x.size == 0 or 0 in shape:
         return jnp.broadcast_to(fill, shape)
@@ -70,7 +68,7 @@ def read(x: Array, start: Array, fill: Array, shape: Shape, fits: bool) -> Array
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(3)
 def write(dst: Array, block: Array, start: Array, fits: bool) -> Array:
     """`dst` with `block` at `start`. `fits` says that it is known to lie inside."""
     if dst.size == 0 or block.size == 0:
@@ -127,7 +125,7 @@ def crop(x: Values, start: Values, shape: Sequence[int], *, fill: Values | None 
     x, shape = checks.as_array(x, "x"), as_shape(shape)
     corner, fits = _check_window(start, shape, x.shape, "fill=" if fill is None else None)
     outside = checks.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
-    return read(x, corner, outside, shape, fits and fill is None)  # type: ignore[no-any-return]
+    return read(x, corner, outside, shape, fits and fill is None)
 
 
 def paste(dst: Values, block: Values, start: Values, *, drop: bool = False) -> Array:
@@ -146,4 +144,4 @@ def paste(dst: Values, block: Values, start: Values, *, drop: bool = False) -> A
     dst, block = checks.as_array(dst, "dst"), checks.as_array(block, "block")
     checks.check_same_dtype(dst, "dst", block, "block")
     corner, fits = _check_window(start, block.shape, dst.shape, None if drop else "drop=True")
-    return write(dst, block, corner, fits and not drop)  # type: ignore[no-any-return]
+    return write(dst, block, corner, fits and not drop)

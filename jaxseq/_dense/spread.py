@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxseq._core import checks, dtypes, rows
 from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows, within
 from jaxseq._core.checks import Values
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import jit, vary_like
 
 _MODES = ("set", "add", "max", "min")
 
@@ -43,7 +43,7 @@ def _read(x: Array, places: Array, fill: Any) -> Array:
     return where_rows(within(places, len(x)), rows.gather(x, places), fill)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit(3, 4)
 def _gather(x: Array, index: Array, fill: Array, axis: int, run: int) -> Array:
     return _along(axis, lambda x: _read(x, _places(index, run), fill), x)  # type: ignore[no-any-return]
 
@@ -73,7 +73,7 @@ def gather(
     if fill is None:
         _check_runs(index, x.shape[axis], run, "index", "Pass fill= to allow that.")
     fill = checks.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
-    return _gather(x, index, fill, axis, run)  # type: ignore[no-any-return]
+    return _gather(x, index, fill, axis, run)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -103,7 +103,7 @@ def _write(dst: Array, index: Array, src: Array, mode: str) -> Array:
     return _scatter_extreme(mode, *operands).astype(dst.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@jit(4, 5, 6)
 def _spread(
     dst: Array,
     src: Array,
@@ -179,4 +179,4 @@ def spread(
         _check_runs(sources, src.shape[axis], run, "src_index", "drop= covers only writes.")
     if not drop:
         _check_runs(targets, dst.shape[axis], run, "dst_index", "Pass drop=True to allow that.")
-    return _spread(dst, src, targets, sources, axis, run, mode)  # type: ignore[no-any-return]
+    return _spread(dst, src, targets, sources, axis, run, mode)

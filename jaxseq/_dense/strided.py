@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxseq._core import checks, dtypes, rows
 from jaxseq._core.arrays import where_rows, within
 from jaxseq._core.checks import Values
-from jaxseq._core.transforms import update_if, vary_like
+from jaxseq._core.transforms import jit, update_if, vary_like
 from jaxseq._dense import box
 
 Steps = tuple[tuple[int, int], ...]
@@ -159,10 +159,12 @@ def _write_box(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
 
 @_write_box.defjvp
 def _write_box_jvp(steps: Steps, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _write_box(*primals, steps), _write_through_span(*tangents[:2], primals[2], steps)
+    return _write_box(*primals, steps), _write_through_span(
+        tangents[0], tangents[1], primals[2], steps
+    )
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(2)
 def _read(x: Array, offset: Array, layout: _Layout) -> Array:
     if 0 in layout.shape:
         return jnp.zeros(layout.shape, x.dtype)
@@ -192,7 +194,7 @@ def _write(dst: Array, block: Array, offset: Array, layout: _Layout) -> Array:
     return _write_box(dst.ravel(), block, start, steps).reshape(dst.shape)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jit(4, 5)
 def _copy(
     dst: Array, src: Array, dst_offset: Array, src_offset: Array, to: _Layout, source: _Layout
 ) -> Array:
@@ -213,7 +215,8 @@ def _check_view(
     ]
     if len(steps) != len(shape):
         raise ValueError(
-            f"{prefix}strides must have one entry for each axis of shape {shape}, got {tuple(steps)}."
+            f"{prefix}strides must have one entry for each axis of shape {shape}, "
+            f"got {tuple(steps)}."
         )
     layout = _Layout(shape, tuple(s if n > 1 else 0 for n, s in zip(shape, steps, strict=True)))
     offset = checks.as_indices(offset, f"{prefix}offset", ndim=0)
@@ -246,7 +249,7 @@ def as_strided(
         >>> js.as_strided(jnp.arange(15), (2, 2), (5, 1), offset=1).tolist()
         [[1, 2], [6, 7]]
     """
-    return _read(*_check_view(x, shape, strides, offset, "x"))  # type: ignore[no-any-return]
+    return _read(*_check_view(x, shape, strides, offset, "x"))
 
 
 def strided_copy(
@@ -282,8 +285,7 @@ def strided_copy(
         ... ).tolist()
         [[0, 0, 1, 2], [0, 0, 3, 4]]
     """
-    target = _check_view(dst, shape, dst_strides, dst_offset, "dst", "dst_")
-    source = _check_view(src, shape, src_strides, src_offset, "src", "src_")
-    checks.check_same_dtype(target[0], "dst", source[0], "src")
-    arrays, offsets, layouts = zip(target, source, strict=True)
-    return _copy(*arrays, *offsets, *layouts)  # type: ignore[no-any-return]
+    dst, dst_offset, to = _check_view(dst, shape, dst_strides, dst_offset, "dst", "dst_")
+    src, src_offset, source = _check_view(src, shape, src_strides, src_offset, "src", "src_")
+    checks.check_same_dtype(dst, "dst", src, "src")
+    return _copy(dst, src, dst_offset, src_offset, to, source)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxseq._core.arrays import fold, iota, put_rows, take_rows
 from jaxseq._core.offsets import running_count
 from jaxseq._core.order import flip_negatives, highest_key, order_key
+from jaxseq._core.transforms import jit
 
 _TINY_ROW, _SHORT_ROW = 6, 32
 _MANY = 128
@@ -70,7 +71,7 @@ def largest_keys(keys: Array, k: int) -> Array:
 
     if keys.dtype != jnp.int32:
         return plain(keys)
-    return lax.platform_dependent(keys, cpu=lambda x: _on_cpu(x, k), default=plain)
+    return lax.platform_dependent(keys, cpu=lambda x: _on_cpu(x, k), default=plain)  # type: ignore[no-any-return]
 
 
 def _along_rows(x: Array, index: Array) -> Array:
@@ -97,7 +98,7 @@ def _by_blocks(x: Array, k: int, largest: bool, width: int) -> Array:
     return _along_rows(starts, index // width) + index % width
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jit(1, 2, 3)
 def top_k(x: Array, k: int, largest: bool, axis: int) -> tuple[Array, Array]:
     """Values and indices, for a `k` that is at most the length of `axis`."""
     moved = jnp.moveaxis(x, axis, -1)

@@ -1,6 +1,5 @@
 """The GRU and LSTM equations. A state is a tuple here: `(h,)` or `(h, c)`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from jax import Array, lax
 
 from jaxseq._core import checks, dtypes
 from jaxseq._core.checks import Values
+from jaxseq._core.transforms import jit
 from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_params
 
 State = tuple[Array, ...]
@@ -77,7 +77,7 @@ def check_input(params: CellParams, shape: tuple[int, ...]) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(3)
 def _cell(params: CellParams, state: State, x: Array, precision: Any) -> State:
     dtype, (params, state, x) = in_working_dtype(params, state, x)
     leading = jnp.broadcast_shapes(*(a.shape[:-1] for a in (x, *state)))

@@ -1,4 +1,4 @@
-"""Other libraries' weight layouts, as `(input_kernel, recurrent_kernel, input_bias, recurrent_bias)`."""
+"""Other libraries' weight layouts, turned into the four weights of a params class."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -46,7 +46,7 @@ def _swap_first_gates(x: Array | None) -> Any:
 
 
 def _in_gru_order(weights: Weights) -> Weights:
-    return tuple(map(_swap_first_gates, weights))  # type: ignore[return-value]
+    return tuple(map(_swap_first_gates, weights))
 
 
 def from_gates(kernels: Any, recurrent: Any, biases: Any, recurrent_biases: Any) -> Weights:
@@ -107,7 +107,7 @@ def from_torch(state_dict: Any, gates: int, layer: int, reverse: bool) -> Weight
     recurrent, kernel = get("weight_hh", width, size), get("weight_ih", width, "I")
     has_bias = any(str(key).startswith("bias_") for key in state_dict)
     biases = (get("bias_ih", width), get("bias_hh", width)) if has_bias else (None, None)
-    weights = kernel, recurrent, *biases
+    weights = kernel, recurrent, biases[0], biases[1]
     return _in_gru_order(weights) if gates == 3 else weights
 
 

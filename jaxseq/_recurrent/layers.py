@@ -1,6 +1,5 @@
 """GRU and LSTM layers over whole sequences, alone or stacked."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import iota, where_rows
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import jit, vary_like
 from jaxseq._recurrent import cells
 from jaxseq._recurrent.cells import State
 from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_params
@@ -36,7 +35,7 @@ def _direction(
     return final, states[0]
 
 
-@functools.partial(jax.jit, static_argnames=("reverse", "stacked", "precision"))
+@jit("reverse", "stacked", "precision")
 def _run(
     stack: Stack,
     state: State | None,
@@ -178,8 +177,8 @@ def _as_stack(layers: Any) -> Stack:
             )
             if (params.input_size, params.hidden_size) != sizes:
                 raise ValueError(
-                    f"layers[{i}] must have input size {sizes[0]} and hidden size {sizes[1]} to fit "
-                    f"the stack, got {params.input_size} and {params.hidden_size}."
+                    f"layers[{i}] must have input size {sizes[0]} and hidden size {sizes[1]} "
+                    f"to fit the stack, got {params.input_size} and {params.hidden_size}."
                 )
     return stack
 

@@ -51,7 +51,7 @@ class CellParams:
             checks.as_size(input_size, "input_size"),
             checks.as_size(hidden_size, "hidden_size", 1),
         )
-        if not dtypes.is_inexact(dtype):
+        if not dtypes.is_inexact(jnp.dtype(dtype)):
             raise TypeError(f"dtype must be a float type, got {jnp.dtype(dtype)}.")
         width, bound = cls.gates * size, size**-0.5
         shapes = [(inputs, width), (size, width), (width,), (width,)][: 4 if use_bias else 2]
@@ -221,7 +221,7 @@ class GRUParams(CellParams):
         activation: Activation = jnp.tanh,
         gate_activation: Activation = jax.nn.sigmoid,
     ) -> Self:
-        """From an ONNX GRU node's `[directions, 3H, I]`, `[directions, 3H, H]` and `[directions, 6H]`.
+        """From an ONNX GRU node's `[dirs, 3H, I]`, `[dirs, 3H, H]` and `[dirs, 6H]` weights.
 
         Example:
             >>> js.GRUParams.from_onnx(np.ones((1, 12, 3)), np.ones((1, 12, 4))).reset_after

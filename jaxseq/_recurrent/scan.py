@@ -1,6 +1,5 @@
 """`lax.scan` for every sequence at once."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ from jax import Array
 from jaxseq._core import checks, nesting, program
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.ragged import Ragged
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import jit, vary_like
 from jaxseq._recurrent import derivative
 from jaxseq._recurrent.loop import Cell
 
@@ -28,7 +27,7 @@ def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[program.Pro
     return cell, init, xs
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jit(4, 5)
 def run_cell(
     cell: program.Program, init: Any, xs: Any, offsets: Array, reverse: bool, carries: bool = False
 ) -> tuple[Any, Any]:

@@ -1,10 +1,8 @@
 """Choosing, repeating and joining whole sequences."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +13,7 @@ from jaxseq._core.arrays import iota, within
 from jaxseq._core.checks import Values
 from jaxseq._core.nesting import Levels
 from jaxseq._core.ragged import Ragged, common_levels, nest, unpack
+from jaxseq._core.transforms import jit
 from jaxseq._sequence import runs
 
 
@@ -24,7 +23,7 @@ def take_checked(x: Array, levels: Levels, index: Array, sizes: Sequence[int], b
     return nest(*runs.select(x, all_runs, index, sizes, bad, unique=False))  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(3)
 def _take(x: Array, levels: Levels, index: Array, sizes: tuple[int, ...]) -> Ragged:
     return take_checked(x, levels, index, sizes, ~jnp.all(within(index, len(levels[0]) - 1)))
 
@@ -62,10 +61,10 @@ def take(r: Ragged, index: Values, *, capacity: int | Sequence[int] | None = Non
     index = checks.as_indices(index, "index", ndim=1)
     checks.check_range(index, len(r), "index", f"The batch has {len(r)} sequences.")
     pairs = zip(_slots_taken(levels, index), checks.per_level(capacity, len(levels)), strict=True)
-    return _take(values, levels, index, tuple(checks.fit(*pair, "capacity") for pair in pairs))  # type: ignore[no-any-return]
+    return _take(values, levels, index, tuple(checks.fit(*pair, "capacity") for pair in pairs))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit(3, 4)
 def _repeat(x: Array, offsets: Array, counts: Array, capacity: int, batch: int) -> Ragged:
     copies = offset_math.from_lengths(jnp.broadcast_to(counts, len(offsets) - 1), batch)
     index = offset_math.segment_ids(copies, batch)
@@ -95,14 +94,14 @@ def repeat(
         times = np.broadcast_to(times, len(r)).astype(np.int64)
         copies, slots = times.sum(), None if lengths is None else times @ lengths
     batch = checks.fit(copies, num_sequences, "num_sequences", "sequences")
-    return _repeat(values, offsets, counts, checks.fit(slots, capacity, "capacity"), batch)  # type: ignore[no-any-return]
+    return _repeat(values, offsets, counts, checks.fit(slots, capacity, "capacity"), batch)
 
 
 def _any_invalid(xs: Sequence[Array], levels: Sequence[Levels]) -> Array:
     return ~jnp.all(jnp.stack(list(map(offset_math.all_valid, levels, map(len, xs)))))
 
 
-@jax.jit
+@jit()
 def _append(xs: Sequence[Array], levels: Sequence[Levels]) -> Ragged:
     sizes = list(zip(*map(offset_math.capacities, levels, map(len, xs)), strict=True))
     joined = []
@@ -114,7 +113,7 @@ def _append(xs: Sequence[Array], levels: Sequence[Levels]) -> Ragged:
     return nest(*runs.select(jnp.concatenate(xs), joined, index, totals, bad, unique=True))  # type: ignore[no-any-return]
 
 
-@jax.jit
+@jit()
 def _interleave(xs: Sequence[Array], levels: Sequence[Levels], outer: Levels) -> Ragged:
     x = jnp.concatenate(xs)
     pieces = runs.side_by_side(list(map(offset_math.innermost, levels)), list(map(len, xs)))
@@ -168,4 +167,4 @@ def concatenate(rs: Sequence[Ragged], *, axis: int) -> Ragged:
             if (host := nesting.host_values(x, theirs)) is not None:
                 checks.cast_exactly(host, common, f"rs[{i}]")
         xs = tuple(x.astype(common) for x in xs)
-    return _interleave(xs, levels, outer) if axis else _append(xs, levels)  # type: ignore[no-any-return]
+    return _interleave(xs, levels, outer) if axis else _append(xs, levels)

@@ -1,6 +1,5 @@
 """Traceable conversions: lengths, padding, segment ids and keys."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,11 +12,12 @@ from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import iota, put_rows, where_rows, within
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged, as_values, unpack
+from jaxseq._core.transforms import jit
 from jaxseq._sequence import runs
 from jaxseq._sequence.batchwise import take_checked
 from jaxseq._sequence.sort import sorted_slots
 
-_offsets_from_lengths = jax.jit(offset_math.from_lengths, static_argnums=1)
+_offsets_from_lengths = jit(1)(offset_math.from_lengths)
 
 
 def from_lengths(values: Values | Ragged, lengths: Values) -> Ragged:
@@ -43,7 +43,7 @@ def from_lengths(values: Values | Ragged, lengths: Values) -> Ragged:
     return Ragged(slots, offsets)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(2)
 def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
     batch, width = x.shape[:2]
     kept = iota(batch) * width, jnp.minimum(lengths, width)
@@ -76,10 +76,10 @@ def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> R
         raise ValueError(f"lengths holds {host.max()}, but x has only {x.shape[1]} steps.")
     needed = None if host is None else int(host.sum(dtype=np.int64))
     size = checks.fit(needed, len(x) * x.shape[1] if capacity is None else capacity, "capacity")
-    return _from_padded(x, counts, size)  # type: ignore[no-any-return]
+    return _from_padded(x, counts, size)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit(3, 4)
 def _to_padded(x: Array, offsets: Array, fill: Array, length: int, truncate: bool) -> Array:
     starts, lengths = runs.runs_of(offsets)
     real = iota(length)[None] < lengths[:, None]
@@ -114,10 +114,10 @@ def to_padded(
         )
     checks.check_size(len(r) * width, "B * length")
     fill = checks.as_fill(fill, values.dtype, "fill", values.shape[1:])
-    return _to_padded(values, offsets, fill, width, bool(truncate))  # type: ignore[no-any-return]
+    return _to_padded(values, offsets, fill, width, bool(truncate))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit(1)
 def _sequence_mask(lengths: Array, length: int) -> Array:
     return (
         lax.broadcasted_iota(jnp.int32, (*lengths.shape, length), lengths.ndim) < lengths[..., None]
@@ -138,7 +138,7 @@ def sequence_mask(lengths: Values, length: int | None = None) -> Array:
     counts = checks.as_counts(lengths, "lengths", ndim=None)
     host = checks.concrete(counts) if length is None else None
     longest = None if host is None else int(host.max(initial=0))
-    return _sequence_mask(counts, checks.fit(longest, length, "length"))  # type: ignore[no-any-return]
+    return _sequence_mask(counts, checks.fit(longest, length, "length"))
 
 
 def _check_ids(values: Any, ids: Any, name: str, num_sequences: Any) -> tuple[Any, Array, int]:
@@ -151,7 +151,7 @@ def _check_ids(values: Any, ids: Any, name: str, num_sequences: Any) -> tuple[An
     return slots, ids, batch
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jit(1, 2)
 def _offsets_from_ids(ids: Array, batch: int, ordered: bool) -> Array:
     bad = ~jnp.all(within(ids, batch + 1))
     if ordered:
@@ -186,7 +186,7 @@ def from_segment_ids(values: Values | Ragged, ids: Values, num_sequences: int) -
     return Ragged(slots, np.searchsorted(host, np.arange(batch + 1, dtype=np.int32)))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(3)
 def _group_by(x: Array, levels: nesting.Levels, keys: Array, batch: int) -> Ragged:
     offsets = _offsets_from_ids(keys, batch, False)
     order = sorted_slots(keys, jnp.array([0, len(keys)], jnp.int32))
@@ -211,4 +211,4 @@ def group_by(values: Values | Ragged, keys: Values, num_sequences: int) -> Ragge
     """
     slots, keys, batch = _check_ids(values, keys, "keys", num_sequences)
     flat, levels = unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ())
-    return _group_by(flat, levels, keys, batch)  # type: ignore[no-any-return]
+    return _group_by(flat, levels, keys, batch)

@@ -44,7 +44,7 @@ def cumsum(r: Ragged, *, reverse: bool = False, exclusive: bool = False) -> Ragg
         >>> js.cumsum(js.from_list([[1, 2, 3], [4, 5]]))
         Ragged([[1, 3, 6], [4, 9]], dtype=int32, capacity=5)
     """
-    return _cumsum(*unpack(r, "r"), reverse=bool(reverse), exclusive=bool(exclusive))  # type: ignore[no-any-return]
+    return _cumsum(*unpack(r, "r"), reverse=bool(reverse), exclusive=bool(exclusive))
 
 
 @nesting.per_slot

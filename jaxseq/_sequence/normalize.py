@@ -43,7 +43,7 @@ def softmax(r: Ragged) -> Ragged:
         >>> js.softmax(js.from_list([[0.0, 0.0], [], [1000.0, -jnp.inf]]))
         Ragged([[0.5, 0.5], [], [1., 0.]], dtype=float32, capacity=4)
     """
-    return _softmax(*unpack_real(r), log=False)  # type: ignore[no-any-return]
+    return _softmax(*unpack_real(r), log=False)
 
 
 def log_softmax(r: Ragged) -> Ragged:
@@ -53,7 +53,7 @@ def log_softmax(r: Ragged) -> Ragged:
         >>> js.log_softmax(js.from_list([[0.0, -200.0], [7.0]]))
         Ragged([[0., -200.], [0.]], dtype=float32, capacity=3)
     """
-    return _softmax(*unpack_real(r), log=True)  # type: ignore[no-any-return]
+    return _softmax(*unpack_real(r), log=True)
 
 
 @nesting.per_sequence

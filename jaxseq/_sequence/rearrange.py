@@ -14,7 +14,7 @@ from jaxseq._core.arrays import iota, per_row, put_rows, take_rows, where_rows, 
 from jaxseq._core.checks import Values
 from jaxseq._core.nesting import Levels
 from jaxseq._core.ragged import Ragged, common_levels, nest, unpack, unpack_together
-from jaxseq._core.transforms import linear
+from jaxseq._core.transforms import jit, linear
 from jaxseq._sequence import runs
 
 
@@ -35,7 +35,7 @@ def reverse(r: Ragged) -> Ragged:
         >>> js.reverse(js.from_list([[1, 2, 3], [4, 5]]))
         Ragged([[3, 2, 1], [5, 4]], dtype=int32, capacity=5)
     """
-    return _reverse(*unpack(r, "r"))  # type: ignore[no-any-return]
+    return _reverse(*unpack(r, "r"))
 
 
 @nesting.resizing
@@ -79,13 +79,13 @@ def slice(
         if (ends > lengths).any():
             at = int((ends > lengths).argmax())
             raise ValueError(
-                f"start + length is {ends[at]} for sequence {at}, past its length of {lengths[at]}. "
-                "Pass clip=True to stop at the end."
+                f"start + length is {ends[at]} for sequence {at}, past its length of "
+                f"{lengths[at]}. Pass clip=True to stop at the end."
             )
-    return _slice(values, levels, levels, start, length, clip=bool(clip))  # type: ignore[no-any-return]
+    return _slice(values, levels, levels, start, length, clip=bool(clip))
 
 
-@jax.jit
+@jit()
 def _take_along(x: Array, levels: Levels, places: Array, their_levels: Levels) -> Ragged:
     offsets, cuts = offset_math.innermost(levels), offset_math.innermost(their_levels)
     ids = offset_math.segment_ids(cuts, len(places))
@@ -144,7 +144,7 @@ def take_along(r: Ragged, positions: Ragged) -> Ragged:
             owner = ids[outside[0, 0]]
             fix = f"Sequence {owner} has {lengths[owner]} elements."
             checks.check_range(host[tuple(outside[0])], lengths[owner], "positions", fix)
-    return _take_along(values, levels, places, theirs)  # type: ignore[no-any-return]
+    return _take_along(values, levels, places, theirs)
 
 
 def compact(keep: Array, offsets: Array, capacity: int) -> tuple[Array, Array]:
@@ -185,7 +185,7 @@ def filter(r: Ragged, keep: Values | Ragged) -> Ragged:
         raise ValueError(
             f"keep must have one bool for each of the {len(values)} slots, got shape {flags.shape}."
         )
-    return _filter(values, levels, flags if flags.size else np.zeros(0, bool))  # type: ignore[no-any-return]
+    return _filter(values, levels, flags if flags.size else np.zeros(0, bool))
 
 
 @nesting.resizing
@@ -218,10 +218,10 @@ def reshape(r: Ragged, width: int) -> Ragged:
                 f"width {width} does not divide the {sizes[at]} numbers of sequence {at}. "
                 "Every sequence must divide evenly."
             )
-    return _reshape(values, levels, width=width)  # type: ignore[no-any-return]
+    return _reshape(values, levels, width=width)
 
 
-@jax.jit
+@jit()
 def _scatter_add(x: Array, ids: Array, updates: Array, offsets: Array) -> Any:
     batch, width = x.shape[:2]
     lands = offset_math.used(offsets, len(ids)) & within(ids, width)

@@ -312,4 +312,4 @@ def broadcast(x: Values | Ragged, like: Ragged) -> Ragged:
         raise ValueError(
             f"x must have one row for each of the {batch} sequences, got shape {source.shape}."
         )
-    return _broadcast(source, levels, capacity=len(values))  # type: ignore[no-any-return]
+    return _broadcast(source, levels, capacity=len(values))

@@ -40,14 +40,14 @@ def _by_packing(keys: Array, offsets: Array) -> Array:
         base, length = starts.astype(jnp.int64) << 32, lengths.astype(jnp.int64)
         place = (iota(size) - starts).astype(jnp.int64)
         packed = base + (keys.astype(jnp.int64) + 2**31) * length + place
-        return starts + lax.rem(lax.sort(packed, is_stable=False) - base, length).astype(jnp.int32)
+        return starts + lax.rem(lax.sort(packed, is_stable=False) - base, length).astype(jnp.int32)  # type: ignore[no-any-return]
 
 
 def sorted_slots(keys: Array, offsets: Array) -> Array:
     """The slots in stable order of their `[N]` keys within each sequence."""
     if keys.dtype != jnp.int32:
         return _by_comparator(keys, offsets)
-    return lax.platform_dependent(keys, offsets, cpu=_by_packing, default=_by_comparator)
+    return lax.platform_dependent(keys, offsets, cpu=_by_packing, default=_by_comparator)  # type: ignore[no-any-return]
 
 
 def slots_to_positions(slots: Array, offsets: Array, cuts: Array) -> Array:
@@ -71,7 +71,7 @@ def sort(r: Ragged, *, descending: bool = False) -> Ragged:
         >>> js.sort(js.from_list([[3, 1, 2], [5, 4]]))
         Ragged([[1, 2, 3], [4, 5]], dtype=int32, capacity=5)
     """
-    return _sort(*unpack_real(r), descending=bool(descending), positions=False)  # type: ignore[no-any-return]
+    return _sort(*unpack_real(r), descending=bool(descending), positions=False)
 
 
 def argsort(r: Ragged, *, descending: bool = False) -> Ragged:
@@ -81,4 +81,4 @@ def argsort(r: Ragged, *, descending: bool = False) -> Ragged:
         >>> js.argsort(js.from_list([[3, 1, 3], [5, 4]]), descending=True)
         Ragged([[0, 2, 1], [0, 1]], dtype=int32, capacity=5)
     """
-    return _sort(*unpack_real(r), descending=bool(descending), positions=True)  # type: ignore[no-any-return]
+    return _sort(*unpack_real(r), descending=bool(descending), positions=True)

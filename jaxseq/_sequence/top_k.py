@@ -1,6 +1,5 @@
 """`top_k` and `kth_value`, for ragged batches and dense arrays alike."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows
 from jaxseq._core.checks import Values
 from jaxseq._core.order import highest_key, order_key
 from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._core.transforms import vary_like
+from jaxseq._core.transforms import jit, vary_like
 from jaxseq._dense import top_k as dense
 from jaxseq._sequence import runs
 from jaxseq._sequence.rearrange import compact
@@ -78,7 +77,7 @@ def _one_by_one(keys: Array, offsets: Array, cuts: Array, k: int, capacity: int)
 
     left = (1 << sizes) - 1
     state = vary_like((peak(table, left), left, jnp.zeros(capacity, jnp.int32)))
-    return lax.fori_loop(jnp.int32(0), jnp.int32(k), take_best, state)[2]
+    return lax.fori_loop(jnp.int32(0), jnp.int32(k), take_best, state)[2]  # type: ignore[no-any-return]
 
 
 def _by_threshold(keys: Array, offsets: Array, cuts: Array, k: int, capacity: int) -> Array:
@@ -106,12 +105,12 @@ def _by_threshold(keys: Array, offsets: Array, cuts: Array, k: int, capacity: in
         jnp.where(place < counts[:, None], take_rows(keys, slots), lowest), k
     )
     ranked = jnp.take_along_axis(slots, order, axis=1).reshape(-1)
-    return take_rows(ranked, runs.sources(iota(len(counts)) * k, cuts, capacity))
+    return take_rows(ranked, runs.sources(iota(len(counts)) * k, cuts, capacity))  # type: ignore[no-any-return]
 
 
 def _by_sorting(keys: Array, offsets: Array, cuts: Array, k: int, capacity: int) -> Array:
     """For a k so large that the result has the capacity of the input."""
-    return take_rows(sorted_slots(~keys, offsets), runs.sources(offsets[:-1], cuts, capacity))
+    return take_rows(sorted_slots(~keys, offsets), runs.sources(offsets[:-1], cuts, capacity))  # type: ignore[no-any-return]
 
 
 def _choose(x: Array, offsets: Array, k: int, largest: bool) -> tuple[Array, Array]:
@@ -141,7 +140,7 @@ def _ragged_kth_value(x: Array, offsets: Array, empty: Array, *, k: int, largest
     return or_empty(rows.gather_each_feature(x, last), offsets, empty)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@jit(2, 3, 4)
 def _dense_kth_value(x: Array, empty: Array, k: int, largest: bool, axis: int) -> Array:
     if k == 0:
         return jnp.broadcast_to(empty, x.shape[:axis] + x.shape[axis + 1 :])
@@ -196,7 +195,7 @@ def top_k(
     values, levels, k, axis = _check(x, k, axis, least=0)
     if levels is None:
         return TopK(*dense.top_k(values, k, bool(largest), axis))
-    return _ragged_top_k(values, levels, k=k, largest=bool(largest))  # type: ignore[no-any-return]
+    return TopK(*_ragged_top_k(values, levels, k=k, largest=bool(largest)))
 
 
 def kth_value(

@@ -28,9 +28,9 @@ def _neighbours(reach: tuple[Array, Array], step: Array) -> Array:
     return jnp.where((step >= -before) & (step < after), iota(len(before)) + step, -1)
 
 
-def _steps(start: Any, size: int) -> np.ndarray:
+def _steps(start: Any, size: int) -> Array:
     steps = checks.as_int(start, "start") + np.arange(size)
-    return checks.as_indices(steps, "start")  # type: ignore[return-value]
+    return checks.as_indices(steps, "start")
 
 
 @nesting.per_slot
@@ -60,7 +60,7 @@ def windows(r: Ragged, size: int, *, start: int = 0, fill: Values = 0) -> Ragged
     size = checks.as_size(size, "size", minimum=1)
     checks.check_size(len(values) * size, "capacity * size")
     fill = checks.as_fill(fill, values.dtype, "fill", values.shape[1:])
-    return _windows(values, levels, _steps(start, size), fill)  # type: ignore[no-any-return]
+    return _windows(values, levels, _steps(start, size), fill)
 
 
 @nesting.per_slot
@@ -69,7 +69,7 @@ def _conv1d(x: Array, offsets: Array, kernel: Array, steps: Array, *, precision:
     x, kernel = vary_like(tuple(dtypes.widen(a.astype(dtype)) for a in (x, kernel)), offsets)
     reach = _reach(offsets, len(x))
 
-    @jax.checkpoint  # type: ignore[attr-defined]  # One tap at a time, so memory does not grow with K.
+    @jax.checkpoint  # One tap at a time, so memory does not grow with K.
     def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
         shifted = rows.gather(x, _neighbours(reach, tap[1]), unique=True)
         return total + jnp.dot(shifted, tap[0], precision=precision), None
@@ -105,4 +105,4 @@ def conv1d(
             f"{kernel.shape}."
         )
     steps = _steps(-(len(kernel) // 2) if start is None else start, len(kernel))
-    return _conv1d(values, levels, kernel, steps, precision=precision)  # type: ignore[no-any-return]
+    return _conv1d(values, levels, kernel, steps, precision=precision)
