@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
+import gc
 import os
 
 import jax
@@ -16,6 +17,9 @@ if jax.__version_info__ < (0, 11):
         os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
     )
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing is most of the rest. It makes many objects, and records where each one came from.
+gc.set_threshold(200_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # The references assume full float32 products, which accelerators do not default to.
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -146,3 +146,17 @@ def test_check_grads(fn):
             order=2,
             modes=["fwd", "rev"],
         )
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_writes_can_be_transposed_directly(count):
+    index, cotangent = np.arange(count) % 2, normal(40, 8)
+    zeros, src = np.zeros((40, 8), np.float32), normal(count, 8)
+
+    def pull(fn):
+        return jax.linear_transpose(fn, src)(jnp.asarray(cotangent))[0]
+
+    assert_close(pull(lambda x: js.spread(zeros, x, index, mode="add")), cotangent[index], 0)
+    assert_close(
+        pull(lambda x: js.spread(zeros, x, index))[-3:], cotangent[index[-3:]] * [[0], [1], [1]], 0
+    )

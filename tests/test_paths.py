@@ -1,13 +1,27 @@
 """Both sides of every size threshold in the tuned code, against NumPy."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
 from jaxseq._core import offsets as offset_math
-from tests.support import assert_close, assert_rows, normal, offsets_of, order, random_batch, rows
+from tests.support import (
+    assert_close,
+    assert_rows,
+    assert_trees_close,
+    normal,
+    offsets_of,
+    order,
+    random_batch,
+    rows,
+    stack,
+    total,
+)
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
 
@@ -48,7 +62,9 @@ def test_tiles_of_every_width(count, total, row, unoptimized):
     )
 
 
-@pytest.mark.parametrize("total", [1, 16, 17, 32, 33, 128, 129, 1024, 1025, 4097, 140_001])
+@pytest.mark.parametrize(
+    "total", [1, 16, 17, 32, 33, 1024, 1025, 2**15, 2**15 + 1, 140_001, 2**20 + 33]
+)
 def test_ids_and_scans_at_every_depth(total, unoptimized):
     r = js.from_lengths(np.abs(normal(total)), np.insert(skewed(7, total), [0, 3], 0))
     ids, back, products = jax.jit(
@@ -60,7 +76,7 @@ def test_ids_and_scans_at_every_depth(total, unoptimized):
 
 
 def test_counts_past_what_float32_holds():
-    counts = np.int32([2**24, 1, 0, 1])
+    counts = np.pad(np.int32([2**24, 1, 0, 1]), (0, 2**15))
     assert offset_math.running_count(counts, 2**24 + 2).tolist() == counts.cumsum().tolist()
 
 
@@ -166,3 +182,40 @@ def test_ragged_sort(lengths, row, dtype, unoptimized):
         up, down = jax.jit(lambda r: (js.sort(r), js.argsort(r, descending=True)))(r)
     assert_rows(up, [np.sort(s, 0) for s in rows(r)], 0)
     assert_rows(down, [order(s, True) for s in rows(r)])
+
+
+def hot_gather(r):
+    return js.gather(r.values, r.positions % 300)
+
+
+LARGE_OPS = {
+    "softmax": js.softmax,
+    "max": js.max,
+    "cumsum": js.cumsum,
+    "sort": js.sort,
+    "top_k": lambda r: js.top_k(r, 70).values,
+    "dense top_k": lambda r: js.top_k(js.reverse(r).values, 130).values,
+    "hot scalars": hot_gather,
+    "hot rows": lambda r: hot_gather(js.windows(r, 8)),
+    "bag": lambda r: js.embedding_bag(r.values.reshape(-1, 8), r.with_values(r.positions % 300)),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_OPS)
+def test_paths_for_large_inputs_keep_the_rules(name, unoptimized):
+    """The rule tests use small batches. Here: shard_map, vmap, grad, strict flags and export."""
+    batches = [random_batch(skewed(50, 130_000, seed), (), 140_000, 1, seed) for seed in (0, 1)]
+
+    def run(r):
+        return jax.value_and_grad(lambda v: total(LARGE_OPS[name](r.with_values(v)) ** 2))(r.values)
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.jit(jax.shard_map(jax.vmap(run), mesh=mesh, in_specs=P("d"), out_specs=P("d")))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = sharded(stack(batches))
+        with jax.enable_x64(True):
+            single = jax.jit(run)
+            assert_trees_close(got, stack(list(map(single, batches))), 1e-4)
+        for platform in ("cuda", "tpu"):
+            text = jax.export.export(single, platforms=[platform])(batches[0]).mlir_module()
+            assert not re.search(r"tensor<\d{3,}x[if]64>", text)  # The 64-bit tricks are for CPU.

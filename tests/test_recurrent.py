@@ -80,6 +80,19 @@ def test_scan_runs_the_cells_of_other_libraries(build, reverse):
     assert_trees_close(with_scan(bind(weights), init), expected[1])
 
 
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_linen_modules_initialise_inside_map_and_scan(transform):
+    class Encoder(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return js.scan(nn.GRUCell(4), jnp.zeros((len(x), 4)), x.map(nn.Dense(2)))[0]
+
+    variables = transform(Encoder().init)(KEY, BATCH)
+    dense, cell = variables["params"]["Dense_0"], variables["params"]["GRUCell_0"]
+    expected = js.gru(js.GRUParams.from_flax(cell), BATCH @ dense["kernel"] + dense["bias"])[0]
+    assert_close(transform(Encoder().apply)(variables, BATCH), expected)
+
+
 def test_scan_takes_pytrees_with_integers_and_keys():
     x = ragged([[1, 2, 3], [], [4]], tail=[np.nan])
     xs = {"x": x, "skip": x == 2}
@@ -134,7 +147,7 @@ def test_a_cell_that_is_singular_off_the_data_has_finite_gradients():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("batch", [1, 5, 6, 9, 40, 300, 2100])
+@pytest.mark.parametrize("batch", [1, 5, 6, 9, 40, 129, 1100])
 def test_every_lane_width_visits_every_slot_in_order(batch, reverse):
     rng, capacity = np.random.default_rng(batch), 12 * batch
     run = jax.jit(

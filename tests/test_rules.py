@@ -48,7 +48,8 @@ def op(request):
     """Module scope runs all rules on one op in a row, so that they share compiled code."""
     yield request.param
     compiled.cache_clear()
-    jax.clear_caches()
+    if OPS.index(request.param) % 8 == 7:
+        jax.clear_caches()
 
 
 def batch(lengths=LENGTHS, row=(2,), **options):

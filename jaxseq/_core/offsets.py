@@ -12,29 +12,36 @@ from jaxseq._core.arrays import LARGE, iota, put_rows, stored, take_rows, where_
 from jaxseq._core.transforms import jit, vary_like
 
 WORD = 32
-_BLOCK = 32
+_SHORT, _SERIAL, _BLOCK = 16, 2**15, 32
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def running_count(counts: Array, total: int) -> Array:
-    """The inclusive prefix sum of non-negative counts that add up to at most `total`.
+def running_count(counts: Array, total: int | None = None) -> Array:
+    """The inclusive prefix sum of non-negative counts that add up to at most `total`, if given.
 
-    Blocks times a triangular matrix: a quarter of the time of `jnp.cumsum` on CPU.
+    On CPU `jnp.cumsum` takes four times as long, and for short input longer to compile.
     """
-    size = len(counts)
-    if total > _EXACT_IN_FLOAT32:
-        return jnp.cumsum(counts, dtype=jnp.int32)
 
-    def scan(x: Array) -> Array:
-        width = len(x) if len(x) <= 4 * _BLOCK else _BLOCK
-        blocks = jnp.pad(x, (0, -len(x) % width)).reshape(-1, width)
-        upper = np.tri(width, dtype=np.float32).T
-        sums = jnp.dot(blocks, upper, precision=lax.Precision.HIGHEST)
-        if len(blocks) > 1:
-            sums += (scan(sums[:, -1]) - sums[:, -1])[:, None]
-        return sums.reshape(-1)[: len(x)]
+    def plain(x: Array) -> Array:
+        return jnp.cumsum(x, dtype=x.dtype)
 
-    return scan(counts.astype(jnp.float32)).astype(jnp.int32) if size else counts
+    def serial(x: Array) -> Array:
+        return lax.scan(lambda before, n: (before + n,) * 2, jnp.zeros_like(x[0]), x)[1]
+
+    def blocked(x: Array) -> Array:
+        if len(x) <= _SERIAL:
+            return serial(x)
+        blocks = jnp.pad(x.astype(jnp.float32), (0, -len(x) % _BLOCK)).reshape(-1, _BLOCK)
+        sums = jnp.dot(blocks, np.tri(_BLOCK, dtype=np.float32).T, precision=lax.Precision.HIGHEST)
+        return (
+            (sums + (blocked(sums[:, -1]) - sums[:, -1])[:, None]).ravel()[: len(x)].astype(x.dtype)
+        )
+
+    if len(counts) <= _SHORT or (
+        len(counts) > _SERIAL and (total is None or total > _EXACT_IN_FLOAT32)
+    ):
+        return plain(counts).astype(jnp.int32)
+    return lax.platform_dependent(counts, cpu=blocked, default=plain).astype(jnp.int32)  # type: ignore[no-any-return]
 
 
 def count_before(flags: Array) -> Array:
@@ -124,7 +131,7 @@ def invalidate(offsets: Array, bad: Array, capacity: int) -> Array:
 
 def from_lengths(counts: Array, capacity: int, bad: Array | bool = False) -> Array:
     """Offsets for `counts`; invalid if `bad`, if a count is negative or if the sum overflows."""
-    offsets = jnp.pad(jnp.cumsum(jnp.maximum(counts, 0), dtype=jnp.int32), (1, 0))
+    offsets = jnp.pad(running_count(jnp.maximum(counts, 0)), (1, 0))
     return invalidate(offsets, bad | jnp.any(counts < 0) | jnp.any(offsets < 0), capacity)
 
 

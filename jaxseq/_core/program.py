@@ -17,6 +17,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxseq._core import dtypes
+from jaxseq._core.arrays import take_rows
 from jaxseq._core.transforms import vary_like, varying_axes
 
 _CUSTOM_RULES = (core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p)
@@ -151,3 +152,13 @@ def check_like(result: Any, expected: Any, rule: str) -> None:
     )
     if jax.tree.flatten(got) != jax.tree.flatten(wanted):
         raise TypeError(f"{rule}: expected {wanted}, got {got}.")
+
+
+def initialise(fn: Any, *args: Any) -> None:
+    """Lets a Flax linen module under `init` create its weights, which a trace would not survive."""
+    if (
+        getattr(fn, "scope", None) is not None
+        and hasattr(fn, "is_initializing")
+        and fn.is_initializing()
+    ):
+        fn(*jax.tree.map(lambda x: take_rows(x, np.zeros(1, np.int32)), args))

@@ -183,6 +183,7 @@ class Ragged:
         """
         values, levels = unpack(self, "This Ragged")
         values = vary_like(values, levels)
+        program.initialise(fn, values)
         traced = program.trace(fn, values)
         shape = getattr(traced.out_types, "shape", None)
         if shape is None or shape[:1] != values.shape[:1]:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxseq._core import dtypes, offsets, tiles
 from jaxseq._core.arrays import WIDE, iota, put_rows, take_rows, where_rows, within
-from jaxseq._core.transforms import linear, update_if, vary_like
+from jaxseq._core.transforms import jit, jointly_linear, linear, update_if, vary_like
 
 # A float32 sum of this many terms is within 1e-5 in any order; a row that gets more is "hot".
 _HOT = 128
@@ -116,23 +116,18 @@ def gather(x: Array, index: Array, *, unique: bool = False) -> Array:
     return rows.reshape(index.shape + x.shape[1:])
 
 
-@jax.custom_jvp
-def _add(total: Array, index: Array, rows: Array) -> Array:
+@jit()
+def _accumulate_rows(total: Array, rows: Array, index: Array) -> Array:
     return accumulate(total, index, rows)
-
-
-@_add.defjvp
-def _add_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (total, index, rows), (total_dot, _, rows_dot) = primals, tangents
-    forward = functools.partial(_scatter_add, size=len(total))
-    return _add(total, index, rows), total_dot + linear(forward, _gather, rows_dot, index)
 
 
 def scatter_add(total: Array, index: Array, rows: Array) -> Array:
     """`total[index[i]] += rows[i]`, dropping out-of-range rows."""
     if not dtypes.is_inexact(total.dtype):
         return put_rows(total, index, rows, "max" if total.dtype == bool else "add")
-    return _add(*vary_like((total, index, rows)))
+    return jointly_linear(
+        _accumulate_rows, lambda g, index: (g, gather(g, index)), [total, rows], index
+    )
 
 
 def _last_writes(size: int, index: Array) -> Array:
@@ -140,27 +135,28 @@ def _last_writes(size: int, index: Array) -> Array:
     return put_rows(jnp.full(size, -1, jnp.int32), index, iota(len(index)), "max")
 
 
-def _select_last(dst: Array, index: Array, rows: Array) -> Array:
-    winner = _last_writes(len(dst), index)
-    return where_rows(winner < 0, dst, gather(rows, winner, unique=True))
+def _winners(size: int, index: Array) -> Array:
+    """`index`, with -1 for each write that a later one overwrites."""
+    return jnp.where(take_rows(_last_writes(size, index), index) == iota(len(index)), index, -1)
 
 
-@jax.custom_jvp
-def _put_last(dst: Array, index: Array, rows: Array) -> Array:
-    wins = take_rows(_last_writes(len(dst), index), index) == iota(len(index))
-    return put_rows(dst, jnp.where(wins, index, -1), rows)
-
-
-@_put_last.defjvp
-def _put_last_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _put_last(*primals), _select_last(tangents[0], primals[1], tangents[2])
+@jit()
+def _put_last(dst: Array, rows: Array, index: Array) -> Array:
+    # One parallel pass over all of `dst`, where that beats a copy and a serial scatter.
+    if len(dst) <= len(index) * (4 if math.prod(dst.shape[1:]) < WIDE else 1):
+        winner = _last_writes(len(dst), index)
+        return where_rows(winner < 0, dst, take_rows(rows, winner))
+    return put_rows(dst, _winners(len(dst), index), rows)
 
 
 def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
     """`dst[index[i]] = rows[i]`, where the last of colliding writes wins on every backend."""
-    # One parallel pass over all of `dst`, where that beats a copy and a serial scatter.
-    dense = len(dst) <= len(index) * (4 if math.prod(dst.shape[1:]) < WIDE else 1)
-    return (_select_last if dense else _put_last)(*vary_like((dst, index, rows)))
+
+    def pull(cotangent: Array, index: Array) -> tuple[Array, Array]:
+        kept = where_rows(_last_writes(len(cotangent), index) < 0, cotangent)
+        return kept, gather(cotangent, _winners(len(cotangent), index), unique=True)
+
+    return jointly_linear(_put_last, pull, [dst, rows], index)
 
 
 def gather_each_feature(x: Array, index: Array) -> Array:

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 Tree = TypeVar("Tree")
 Function = TypeVar("Function", bound=Callable[..., Any])
 Kernel = Callable[..., Array]
+Pull = Callable[..., Sequence[Array]]
 
 
 def jit(*static: int | str) -> Callable[[Function], Function]:
@@ -72,36 +73,47 @@ def linear(forward: Kernel, transpose: Kernel, x: Array, *indices: Array) -> Arr
     Neither kernel is ever differentiated, so both may hold loops with traced bounds and
     per-platform code, and derivatives of every order run on these same two kernels.
     """
-    operands = vary_like((x, *indices))
-    return _linear_p.bind(*operands, forward=jax.jit(forward), transpose=jax.jit(transpose))  # type: ignore[no-any-return]
+
+    def pull(cotangent: Array, *indices: Array) -> tuple[Array]:
+        return (linear(transpose, forward, cotangent, *indices),)
+
+    return jointly_linear(jax.jit(forward), pull, [x], *indices)
+
+
+def jointly_linear(kernel: Kernel, pull: Pull | None, xs: Sequence[Array], *indices: Any) -> Array:
+    """Returns a jitted `kernel(*xs, *indices)`, which is linear in all `xs` together.
+
+    `pull(cotangent, *indices)` gives their cotangents, in ops that have derivatives of their own.
+    """
+    return _linear_p.bind(*vary_like((*xs, *indices)), kernel=kernel, pull=pull, arity=len(xs))  # type: ignore[no-any-return]
 
 
 def opaque(kernel: Kernel, x: Array, *others: Any) -> Array:
     """Calls a jitted kernel that has no derivative, as a single primitive."""
-    return _linear_p.bind(*vary_like((x, *others)), forward=kernel, transpose=None)  # type: ignore[no-any-return]
+    return jointly_linear(kernel, None, [x], *others)
 
 
-def _apply(*operands: Array, forward: Kernel, transpose: Kernel) -> Array:
-    return forward(*operands)
+def _apply(*operands: Array, kernel: Kernel, **_: Any) -> Array:
+    return kernel(*operands)
 
 
-def _result_type(*operands: Any, forward: Kernel, transpose: Kernel) -> Any:
-    return jax.make_jaxpr(forward)(*operands).out_avals[0]
+def _result_type(*operands: Any, kernel: Kernel, **_: Any) -> Any:
+    return jax.make_jaxpr(kernel)(*operands).out_avals[0]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **kernels: Any) -> Any:
-    result = _linear_p.bind(*primals, **kernels)
+def _jvp(primals: Any, tangents: Any, *, kernel: Kernel, pull: Pull | None, arity: int) -> Any:
+    result = jointly_linear(kernel, pull, primals[:arity], *primals[arity:])
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    if kernels["transpose"] is None:
+    if pull is None:
         raise NotImplementedError("An opaque kernel must stay beneath a derivative rule.")
-    return result, _linear_p.bind(tangents[0], *primals[1:], **kernels)
+    dots = list(map(ad.instantiate_zeros, tangents[:arity]))
+    return result, jointly_linear(kernel, pull, dots, *primals[arity:])
 
 
-def _transpose(cotangent: Any, x: Any, *indices: Array, forward: Kernel, transpose: Kernel) -> Any:
-    cotangent = ad.instantiate_zeros(cotangent)
-    result = _linear_p.bind(cotangent, *indices, forward=transpose, transpose=forward)
-    return result, *(None for _ in indices)
+def _transpose(cotangent: Any, *operands: Any, kernel: Kernel, pull: Pull, arity: int) -> Any:
+    pulled = pull(ad.instantiate_zeros(cotangent), *operands[arity:])
+    return [pulled[i] if ad.is_undefined_primal(x) else None for i, x in enumerate(operands)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,13 +122,18 @@ def _mapped(kernel: Kernel, axes: tuple[int | None, ...]) -> Kernel:
 
 
 def _batch(
-    mapped: Any, operands: Sequence[Array], axes: Sequence[int | None], **kernels: Any
+    mapped: Any, operands: Any, axes: Any, *, kernel: Kernel, pull: Pull | None, arity: int
 ) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes):
-        return _linear_p.bind(*operands, **kernels), None
-    x = batching.bdim_at_front(operands[0], axes[0], mapped.size, mapped.explicit_mesh_axis)
-    batched = {name: fn and _mapped(fn, (0, *axes[1:])) for name, fn in kernels.items()}
-    return _linear_p.bind(x, *operands[1:], **batched), 0
+        return jointly_linear(kernel, pull, operands[:arity], *operands[arity:]), None
+    xs = [
+        batching.bdim_at_front(x, axis, mapped.size, mapped.explicit_mesh_axis)
+        for x, axis in zip(operands[:arity], axes, strict=False)
+    ]
+    kernel = _mapped(kernel, (*[0] * arity, *axes[arity:]))
+    return jointly_linear(
+        kernel, pull and jax.vmap(pull, (0, *axes[arity:])), xs, *operands[arity:]
+    ), 0
 
 
 _linear_p = Primitive("jaxseq_linear")

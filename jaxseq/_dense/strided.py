@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxseq._core import checks, dtypes, rows
 from jaxseq._core.arrays import where_rows, within
 from jaxseq._core.checks import Values
-from jaxseq._core.transforms import jit, update_if, vary_like
+from jaxseq._core.transforms import jit, jointly_linear, update_if, vary_like
 from jaxseq._dense import box
 
 Steps = tuple[tuple[int, int], ...]
@@ -122,11 +122,9 @@ def _span(steps: Steps) -> int:
     return 1 + sum((extent - 1) * stride for extent, stride in steps)
 
 
-def _read_box(flat: Array, start: Array, steps: Steps) -> Array:
+def _read_box(flat: Array, start: Array, steps: Steps, fill: Any) -> Array:
     def through_span() -> Array:
-        return _unfold(
-            box.read(flat, start, dtypes.missing(flat.dtype), (_span(steps),), False), steps
-        )
+        return _unfold(box.read(flat, start, fill, (_span(steps),), False), steps)
 
     if not (window := _as_window(len(flat), start, steps)):
         return through_span()
@@ -145,8 +143,7 @@ def _write_through_span(flat: Array, block: Array, start: Array, steps: Steps) -
     return box.write(flat, _overlay(span, block, steps), start, False)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _write_box(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
+def _write_in_place(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
     if not (window := _as_window(len(flat), start, steps)):
         return _write_through_span(flat, block, start, steps)
     grid, corner, shape = window
@@ -157,11 +154,13 @@ def _write_box(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
     return update_if(overhangs, lambda flat: _write_through_span(flat, block, start, steps), flat)
 
 
-@_write_box.defjvp
-def _write_box_jvp(steps: Steps, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _write_box(*primals, steps), _write_through_span(
-        tangents[0], tangents[1], primals[2], steps
-    )
+def _write_box(flat: Array, block: Array, start: Array, steps: Steps) -> Array:
+    def pull(cotangent: Array, start: Array) -> tuple[Array, Array]:
+        written = _read_box(cotangent, start, steps, np.zeros((), cotangent.dtype))
+        return _write_box(cotangent, jnp.zeros_like(written), start, steps), written
+
+    kernel = jax.jit(functools.partial(_write_in_place, steps=steps))
+    return jointly_linear(kernel, pull, [flat, block], start)
 
 
 @jit(2)
@@ -173,7 +172,7 @@ def _read(x: Array, offset: Array, layout: _Layout) -> Array:
     if steps is None:
         places = layout.places(offset)
         return where_rows(within(places, x.size), rows.gather(x.ravel(), places), missing)
-    block = _read_box(x.ravel(), start, steps).transpose(np.argsort(layout.moving))
+    block = _read_box(x.ravel(), start, steps, missing).transpose(np.argsort(layout.moving))
     if block.size < math.prod(layout.shape):  # Widened, so that the gradient sums in float32.
         block = dtypes.widen(block)
     block = lax.broadcast_in_dim(block, layout.shape, sorted(layout.moving))
@@ -181,7 +180,6 @@ def _read(x: Array, offset: Array, layout: _Layout) -> Array:
 
 
 def _write(dst: Array, block: Array, offset: Array, layout: _Layout) -> Array:
-    dst, block, offset = vary_like((dst, block, offset))
     steps, start = layout.steps(), layout.lowest(offset)
     if steps is None:
         return rows.scatter_last(dst.ravel(), layout.places(offset).ravel(), block.ravel()).reshape(

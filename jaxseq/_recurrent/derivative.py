@@ -42,7 +42,9 @@ def _add(a: Any, b: Any) -> Any:
 
 def _tie(tree: Any) -> Any:
     """Makes every leaf depend on all: a solve cannot be transposed if some are known zeros."""
-    return lax.optimization_barrier(tree)
+    nothing = (lax.slice_in_dim(x, 0, 0).real.astype(jnp.float32) for x in jax.tree.leaves(tree))
+    zero = sum((x.sum() for x in nothing), jnp.float32(0))  # XLA folds it away.
+    return jax.tree.map(lambda x: x + zero.astype(x.dtype), tree)
 
 
 def _replicated_like(x: Array, original: Array) -> Array:

@@ -21,7 +21,7 @@ from jaxseq._core.transforms import max_over_vmap, vary_like
 
 Cell = Callable[[Any, Any], tuple[Any, Any]]
 
-_MAX_WIDTH = 2048
+_MAX_WIDTH = 1024
 _SMALL = 64  # Up to this capacity, choosing a width saves less than it takes.
 # What a step costs besides its lanes, in lanes.
 _STEP_OVERHEAD = {"cpu": 4.0, "default": 1024.0}
@@ -32,9 +32,7 @@ def _widths(batch: int, capacity: int) -> list[int]:
     widest = min(batch, _MAX_WIDTH)
     if capacity <= _SMALL:
         return [min(widest, 4)]
-    if widest <= 8:
-        return sorted({1, widest})
-    return sorted({1, 8, 2 ** round(np.log2(8 * widest) / 2 - 0.01), widest})
+    return sorted({1, min(widest, 8), widest, *([32] if widest > 128 else [])})
 
 
 def _steps(offsets: Array, widths: list[int]) -> tuple[Array, Array]:

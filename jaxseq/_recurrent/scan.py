@@ -77,6 +77,8 @@ def scan(f: Cell, init: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, An
             )
         return array
 
-    cell, init, values = trace_cell(f, jax.tree.map_with_path(as_carry, init), values, offsets)
+    init = jax.tree.map_with_path(as_carry, init)
+    program.initialise(f, init, values)
+    cell, init, values = trace_cell(f, init, values, offsets)
     final, ys = run_cell(cell, init, values, offsets, bool(reverse))
     return final, jax.tree.map(lambda y: Ragged.unchecked(y, offsets), ys)
