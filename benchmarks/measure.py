@@ -27,13 +27,13 @@ def best_ms(call, repeats=9, budget=1.0):
     return 1e3 * min(times)
 
 
-def race(calls, rounds=2):
+def race(calls, rounds=2, repeats=9):
     """Times the calls in turns, so that a noisy moment does not hit just one. Losers run once."""
-    times = {name: best_ms(call) for name, call in calls.items()}
+    times = {name: best_ms(call, repeats) for name, call in calls.items()}
     for _ in range(rounds - 1):
         for name, call in calls.items():
             if times[name] < 200:
-                times[name] = min(times[name], best_ms(call))
+                times[name] = min(times[name], best_ms(call, repeats))
     return times
 
 

@@ -1,7 +1,5 @@
 """Costs beside raw speed: vmap, eager dispatch, growth with size, and the batcher."""
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +54,8 @@ def vmap_ratio(fn, count, total, row, copies=4):
 
 def eager_overhead_us(fn, row):
     r, jitted = sample("log-normal", 4, 32, row), jax.jit(fn)
-    return 1e3 * (best_ms(lambda: fn(r), 200) - best_ms(lambda: jitted(r), 200))
+    times = race({"eager": lambda: fn(r), "jit": lambda: jitted(r)}, rounds=3, repeats=200)
+    return 1e3 * (times["eager"] - times["jit"])
 
 
 def growth(fn, count, total, row):
@@ -80,7 +79,7 @@ def run_ops(pattern):
 
 def batcher_rates():
     """Examples a second, each of about 16 tokens and a label."""
-    lengths = make_lengths("log-normal", 200_000, 3_200_000)
+    lengths = make_lengths("log-normal", 50_000, 800_000)
     arrays = np.split(np.arange(lengths.sum(), dtype=np.int32), lengths.cumsum()[:-1])
     rates = {}
     for name, rows, shards in [
@@ -89,8 +88,11 @@ def batcher_rates():
         ("arrays, 4 shards", arrays, 4),
     ]:
         examples = [{"tokens": row, "label": i % 7} for i, row in enumerate(rows)]
-        start = time.perf_counter()
         options = {"capacity": {"tokens": 8192}, "num_sequences": 640, "num_shards": shards}
-        count = sum(int(batch.mask.sum()) for batch in js.batches(examples, **options))
-        rates[name] = count / (time.perf_counter() - start)
+
+        def count(examples=examples, options=options):
+            return sum(batch.mask.sum() for batch in js.batches(examples, **options))
+
+        assert count() == len(examples)
+        rates[name] = 1e3 * len(examples) / best_ms(count)
     return rates

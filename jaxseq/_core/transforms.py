@@ -126,14 +126,14 @@ def _batch(
 ) -> tuple[Array, int | None]:
     if all(axis is None for axis in axes):
         return jointly_linear(kernel, pull, operands[:arity], *operands[arity:]), None
-    xs = [
-        batching.bdim_at_front(x, axis, mapped.size, mapped.explicit_mesh_axis)
-        for x, axis in zip(operands[:arity], axes, strict=False)
-    ]
-    kernel = _mapped(kernel, (*[0] * arity, *axes[arity:]))
-    return jointly_linear(
-        kernel, pull and jax.vmap(pull, (0, *axes[arity:])), xs, *operands[arity:]
-    ), 0
+
+    def pull_mapped(cotangent: Array, *indices: Array) -> list[Array]:
+        pulled = jax.vmap(cast(Pull, pull), (0, *axes[arity:]))(cotangent, *indices)
+        pairs = zip(pulled, axes, strict=False)
+        return [x.sum(0) if axis is None else jnp.moveaxis(x, 0, axis) for x, axis in pairs]
+
+    xs, indices = operands[:arity], operands[arity:]
+    return jointly_linear(_mapped(kernel, tuple(axes)), pull and pull_mapped, xs, *indices), 0
 
 
 _linear_p = Primitive("jaxseq_linear")

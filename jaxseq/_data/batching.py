@@ -36,20 +36,23 @@ jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batc
 class _Shard:
     """The examples chosen for one shard, and the room that is left."""
 
+    __slots__ = ("indices", "items", "load", "room")
+
     def __init__(self, room: list[int]) -> None:
         self.room = room
         self.load = 0
         self.indices: list[int] = []
-        self.rows: list[list[Any]] = []
+        self.items: list[Any] = []  # Flat: a list for each example would keep the collector busy.
 
     def add(self, index: int, row: list[Any], sizes: list[int]) -> bool:
-        room = list(map(operator.sub, self.room, sizes))
-        if min(room) < 0:
-            return False
+        room = [*map(operator.sub, self.room, sizes)]
+        for left in room:
+            if left < 0:
+                return False
         self.room = room
         self.load += sum(sizes)
         self.indices.append(index)
-        self.rows.append(row)
+        self.items += row
         return True
 
 
@@ -73,7 +76,7 @@ class _Packer:
             known = {field.name for field in self.ragged}
             self.fields = [*self.ragged, *(Field(name) for name in example if name not in known)]
             self.names = {field.name for field in self.fields}
-        if example.keys() != self.names:
+        if len(example) != len(self.names) or not self.names.issuperset(example):
             for name in self.names - example.keys():
                 raise ValueError(
                     f"Example {index} is missing the field {name!r}; it has {list(example)}."
@@ -82,8 +85,10 @@ class _Packer:
             raise ValueError(
                 f"Example {index} has the field {extra!r}, which example 0 is missing."
             )
-        sizes = [1]
-        return [field.read(example[field.name], index, sizes) for field in self.fields], sizes
+        row, sizes = [], [1]
+        for field in self.fields:
+            row.append(field.read(example[field.name], index, sizes))
+        return row, sizes
 
     def groups(self, examples: Iterable[Any]) -> Iterator[list[_Shard]]:
         """Gives each example to the least loaded shard with room, until none has any."""
@@ -112,12 +117,12 @@ class _Packer:
                 )
 
     def pack(self, shard: _Shard) -> Batch:
-        columns = zip(*shard.rows, strict=True) if shard.rows else [()] * len(self.fields)
-        pairs = zip(self.fields, columns, strict=True)
+        step = len(self.fields)
         data = {
-            field.name: field.pack(column, shard.indices, self.batch) for field, column in pairs
+            field.name: field.pack(shard.items[i::step], shard.indices, self.batch)
+            for i, field in enumerate(self.fields)
         }
-        return Batch(data, np.arange(self.batch) < len(shard.rows))
+        return Batch(data, np.arange(self.batch) < len(shard.indices))
 
     def release(self, waiting: list[list[_Shard]]) -> Iterator[Batch]:
         for field in self.ragged:

@@ -9,6 +9,8 @@ from jaxseq._core import checks, dtypes
 from jaxseq._core.ragged import nest
 from jaxseq._data import host, lists
 
+_PLAIN = frozenset([np.ndarray, list, int, float])
+
 
 class Field:
     """A field with one array of a fixed shape in each example."""
@@ -19,17 +21,16 @@ class Field:
         self.name = name
         self.dtype: np.dtype | None = None
         self.row: tuple[int, ...] = ()
+        self.scalar: type | None = None  # A Python type that is known to fit.
 
     def label(self, index: int) -> str:
         return f"Field {self.name!r} of example {index}"
 
     def to_array(self, value: Any, index: int) -> np.ndarray:
         """Always a copy, as the source may reuse its buffers."""
-        if isinstance(value, np.ndarray):
-            return value.copy()
         try:
             return np.array(
-                value if isinstance(value, list | int | float) else checks.from_tensor(value)
+                value if type(value) in _PLAIN else np.asarray(checks.from_tensor(value))
             )
         except ValueError as error:
             raise ValueError(
@@ -59,26 +60,30 @@ class Field:
 
     def read(self, value: Any, index: int, sizes: list[int]) -> Any:
         """Checks a value, and appends to `sizes` the slots that it takes of each capacity."""
+        if type(value) is self.scalar and -(2**31) <= value < 2**31:  # type: ignore[operator]
+            return value
         array = self.to_array(value, index)
         if self.dtype is None or array.dtype != self.dtype or array.shape != self.row:
             self.settle(array, array.shape, index)
+        if type(value) in (int, float, bool):
+            self.scalar = type(value)
         return array
 
-    def join(self, parts: Sequence[np.ndarray], indices: Sequence[int], size: int) -> np.ndarray:
-        """Joins the parts, from the examples `indices`, into `size` rows of a JAX dtype."""
+    def narrow(
+        self, joined: np.ndarray, parts: Sequence[Any], indices: Sequence[int], size: int
+    ) -> np.ndarray:
+        """Pads the joined parts, from the examples `indices`, to `size` rows of a JAX dtype."""
         dtype = dtypes.canonical(self.dtype)
-        joined = np.concatenate(
-            [np.zeros((0, *self.row), self.dtype), *(p for p in parts if len(p))]
-        )
         try:
             return host.padded(checks.cast_exactly(joined, dtype, f"Field {self.name!r}"), size)
         except ValueError:
             for part, index in zip(parts, indices, strict=True):  # To name the example.
-                checks.cast_exactly(part, dtype, self.label(index))
+                checks.cast_exactly(np.asarray(part), dtype, self.label(index))
             raise
 
     def pack(self, items: Sequence[Any], indices: Sequence[int], batch: int) -> Any:
-        return self.join([item[None] for item in items], indices, batch)
+        stacked = np.array(items, self.dtype).reshape(len(items), *self.row)
+        return self.narrow(stacked, items, indices, batch)
 
 
 class RaggedField(Field):
@@ -90,6 +95,14 @@ class RaggedField(Field):
         self.guess = np.dtype(np.float32)
 
     def read(self, value: Any, index: int, sizes: list[int]) -> Any:
+        if (
+            type(value) is np.ndarray
+            and value.dtype is self.dtype
+            and value.ndim == 1
+            and not self.row
+        ):
+            sizes.append(len(value))  # The commonest case, at half the cost.
+            return value.copy()
         array = self.to_array(value, index)
         shape = array.shape
         if self.dtype is None or array.dtype != self.dtype or shape[1:] != self.row or not shape:
@@ -108,6 +121,10 @@ class RaggedField(Field):
         return self.cut(
             self.join(items, indices, self.capacities[-1]), [list(map(len, items))], batch
         )
+
+    def join(self, parts: Sequence[np.ndarray], indices: Sequence[int], size: int) -> np.ndarray:
+        joined = np.concatenate([np.zeros((0, *self.row), self.dtype), *filter(len, parts)])
+        return self.narrow(joined, parts, indices, size)
 
     def cut(self, values: np.ndarray, lengths: Sequence[Sequence[int]], batch: int) -> Any:
         counts = zip(lengths, (batch, *self.capacities), strict=False)
