@@ -21,7 +21,7 @@ class Field:
         self.name = name
         self.dtype: np.dtype | None = None
         self.row: tuple[int, ...] = ()
-        self.scalar: type | None = None  # A Python type that is known to fit.
+        self.scalar: Any = None  # A Python type that is known to fit.
 
     def label(self, index: int) -> str:
         return f"Field {self.name!r} of example {index}"
@@ -60,7 +60,7 @@ class Field:
 
     def read(self, value: Any, index: int, sizes: list[int]) -> Any:
         """Checks a value, and appends to `sizes` the slots that it takes of each capacity."""
-        if type(value) is self.scalar and -(2**31) <= value < 2**31:  # type: ignore[operator]
+        if type(value) is self.scalar and -(2**31) <= value < 2**31:
             return value
         array = self.to_array(value, index)
         if self.dtype is None or array.dtype != self.dtype or array.shape != self.row:

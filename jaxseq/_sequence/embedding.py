@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import per_row, stored, take_rows, where_rows, within
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged, unpack_together
-from jaxseq._core.transforms import linear, max_over_vmap, vary_like
+from jaxseq._core.transforms import jit, linear, max_over_vmap, vary_like
 from jaxseq._sequence.reduce import Pooled, comparable, first_reaching, normalise, result_dtype
 
 _MODES = ("sum", "mean", "average", "sqrt", "max", "min")
@@ -28,9 +29,21 @@ def _lookup(table: Array) -> tiles.Term:
     return lambda ids, index, context: comparable(take_rows(table, ids))
 
 
+def _unmapped(kernel: Callable[..., Array], *operands: Array) -> Array:
+    """On CPU a mapped lookup is stored instead of fused, so there `vmap` becomes a loop."""
+    looped = jax.custom_batching.sequential_vmap(kernel)
+    return lax.platform_dependent(*operands, cpu=looped, default=kernel)
+
+
 def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
-    # Without padding, only bags that end up NaN hold an id to skip, and the test is saved.
-    return tiles.reduce(monoid, ids, offsets, _lookup(table), eligible=_counts if padded else None)
+    @jit()
+    def kernel(table: Array, ids: Array, offsets: Array) -> Array:
+        # Without padding, only bags that end up NaN hold an id to skip, and the test is saved.
+        return tiles.reduce(
+            monoid, ids, offsets, _lookup(table), eligible=_counts if padded else None
+        )
+
+    return _unmapped(kernel, table, ids, offsets)
 
 
 def _count(flags: Array, offsets: Array) -> Array:
@@ -48,8 +61,8 @@ def _sum(padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
     return linear(functools.partial(_reduce, tiles.ADD, padded), transpose, table, ids, offsets)
 
 
-@jax.custom_jvp
-def _weighted_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
+@jit()
+def _weighted_kernel(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
     def term(slot: tuple[Array, Array], index: Array, context: Any) -> Array:
         found = _lookup(table)(slot[0], index, context)
         return found * per_row(slot[1], found.ndim)
@@ -57,6 +70,11 @@ def _weighted_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> A
     return tiles.reduce(
         tiles.ADD, (ids, weights), offsets, term, eligible=lambda slot: _counts(slot[0])
     )
+
+
+@jax.custom_jvp
+def _weighted_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
+    return _unmapped(_weighted_kernel, table, weights, ids, offsets)
 
 
 @_weighted_sum.defjvp
