@@ -1,5 +1,6 @@
 """Argument checks: shapes and dtypes always, values whenever they are concrete."""
 
+import functools
 import operator
 import sys
 from collections.abc import Sequence
@@ -229,8 +230,16 @@ def per_level(capacity: Any, depth: int) -> list[Any]:
     return given
 
 
+@functools.lru_cache(maxsize=256, typed=True)
+def _constant(value: int, dtype: Any, name: str) -> np.ndarray:
+    """Cached, as the default `empty` and `fill` would otherwise dominate an eager call's checks."""
+    return cast_exactly(as_numpy(value, name), dtype, name)
+
+
 def as_fill(value: Any, dtype: Any, name: str, row: tuple[int, ...] = ()) -> Array:
     """Returns an `empty` or `fill` in `dtype`: a scalar, or something that broadcasts to `row`."""
+    if type(value) is int:
+        return _constant(value, dtype, name)  # type: ignore[return-value]
     if isinstance(value, jax.core.Tracer):
         if dtypes.is_inexact(value.dtype) and not dtypes.is_inexact(dtype):
             raise TypeError(f"{name} has dtype {value.dtype}, which {dtype} cannot hold. Cast it.")

@@ -185,7 +185,7 @@ def validate(offsets: np.ndarray, capacity: int, name: str) -> None:
             "(batches(..., num_shards=))."
         )
     falls = offsets[1:] < offsets[:-1]
-    if falls.any():
+    if np.count_nonzero(falls):
         at = int(falls.argmax())
         raise ValueError(
             f"{name} must never decrease, but go from {offsets[at]} to {offsets[at + 1]} at index "

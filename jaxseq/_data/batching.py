@@ -66,9 +66,9 @@ class _Packer:
         self.names: set[Any] = set()
         self.room = [batch, *(size for field in ragged for size in field.capacities)]
 
-    def read(self, example: Any, index: int) -> tuple[list[Any], list[int]]:
-        """An example's arrays, and what it takes of each entry of `room`."""
-        if type(example) is not dict and not isinstance(example, Mapping):
+    def check_fields(self, example: Any, index: int) -> None:
+        """Learns the fields from the first example, and holds the others to them."""
+        if not isinstance(example, Mapping):
             raise TypeError(
                 f"Example {index} must be a dict of fields, got {checks.describe(example)}."
             )
@@ -76,25 +76,22 @@ class _Packer:
             known = {field.name for field in self.ragged}
             self.fields = [*self.ragged, *(Field(name) for name in example if name not in known)]
             self.names = {field.name for field in self.fields}
-        if len(example) != len(self.names) or not self.names.issuperset(example):
-            for name in self.names - example.keys():
-                raise ValueError(
-                    f"Example {index} is missing the field {name!r}; it has {list(example)}."
-                )
-            extra = next(name for name in example if name not in self.names)
+        for name in self.names - example.keys():
             raise ValueError(
-                f"Example {index} has the field {extra!r}, which example 0 is missing."
+                f"Example {index} is missing the field {name!r}; it has {list(example)}."
             )
-        row, sizes = [], [1]
-        for field in self.fields:
-            row.append(field.read(example[field.name], index, sizes))
-        return row, sizes
+        for name in example.keys() - self.names:
+            raise ValueError(f"Example {index} has the field {name!r}, which example 0 is missing.")
 
     def groups(self, examples: Iterable[Any]) -> Iterator[list[_Shard]]:
         """Gives each example to the least loaded shard with room, until none has any."""
         group: list[_Shard] = []
         for index, example in enumerate(examples):
-            row, sizes = self.read(example, index)
+            if type(example) is not dict or example.keys() != self.names or not index:
+                self.check_fields(example, index)
+            row, sizes = [], [1]  # What it takes of each entry of `room`.
+            for field in self.fields:
+                row.append(field.read(example[field.name], index, sizes))
             for shard in sorted(group, key=_LOAD) if self.shards else group:
                 if shard.add(index, row, sizes):
                     break

@@ -1,6 +1,7 @@
 """Reading one field of a stream of examples, and holding it to one dtype and shape."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxseq._core import checks, dtypes
 from jaxseq._core.ragged import nest
 from jaxseq._data import host, lists
 
+_INT64 = np.dtype(np.int64)
 _PLAIN = frozenset([np.ndarray, list, int, float])
 
 
@@ -38,15 +40,15 @@ class Field:
                 "one capacity for each level."
             ) from error
 
-    def settle(self, array: np.ndarray, row: tuple[int, ...], index: int) -> None:
+    def settle(self, found: np.ndarray, row: tuple[int, ...], index: int) -> None:
         """Learns the dtype and shape from the first value, and refuses any later change."""
-        if not dtypes.is_numeric(array.dtype):
+        if not dtypes.is_numeric(found.dtype):
             raise TypeError(
-                f"{self.label(index)} must hold booleans or numbers, got dtype {array.dtype}. "
+                f"{self.label(index)} must hold booleans or numbers, got dtype {found.dtype}. "
                 "Encode it as numbers or leave it out."
             )
         if self.dtype is None:
-            self.dtype, self.row = array.dtype, row
+            self.dtype, self.row = found.dtype, row
         elif row != self.row:
             raise ValueError(
                 f"{self.label(index)} has {'trailing ' if self.capacities else ''}shape {row}, but "
@@ -54,7 +56,7 @@ class Field:
             )
         else:
             raise ValueError(
-                f"{self.label(index)} has dtype {array.dtype}, but earlier ones had {self.dtype}. "
+                f"{self.label(index)} has dtype {found.dtype}, but earlier ones had {self.dtype}. "
                 "Cast the field to one dtype."
             )
 
@@ -62,15 +64,15 @@ class Field:
         """Checks a value, and appends to `sizes` the slots that it takes of each capacity."""
         if type(value) is self.scalar and -(2**31) <= value < 2**31:
             return value
-        array = self.to_array(value, index)
-        if self.dtype is None or array.dtype != self.dtype or array.shape != self.row:
-            self.settle(array, array.shape, index)
+        found = self.to_array(value, index)
+        if self.dtype is None or found.dtype != self.dtype or found.shape != self.row:
+            self.settle(found, found.shape, index)
         if type(value) in (int, float, bool):
             self.scalar = type(value)
-        return array
+        return found
 
     def narrow(
-        self, joined: np.ndarray, parts: Sequence[Any], indices: Sequence[int], size: int
+        self, joined: np.ndarray, parts: Iterable[Any], indices: Sequence[int], size: int
     ) -> np.ndarray:
         """Pads the joined parts, from the examples `indices`, to `size` rows of a JAX dtype."""
         dtype = dtypes.canonical(self.dtype)
@@ -86,6 +88,10 @@ class Field:
         return self.narrow(stacked, items, indices, batch)
 
 
+Part = tuple[int, bytes]
+"""A sequence's length and data. Bytes copy and join several times as fast as small arrays."""
+
+
 class RaggedField(Field):
     """A field with one sequence in each example."""
 
@@ -93,41 +99,46 @@ class RaggedField(Field):
         super().__init__(name)
         self.capacities = capacities
         self.guess = np.dtype(np.float32)
+        self.flat: np.dtype | None = None  # The dtype, once elements are known to be scalars.
 
     def read(self, value: Any, index: int, sizes: list[int]) -> Any:
-        if (
-            type(value) is np.ndarray
-            and value.dtype is self.dtype
-            and value.ndim == 1
-            and not self.row
-        ):
-            sizes.append(len(value))  # The commonest case, at half the cost.
-            return value.copy()
-        array = self.to_array(value, index)
-        shape = array.shape
-        if self.dtype is None or array.dtype != self.dtype or shape[1:] != self.row or not shape:
-            if not shape:
-                raise ValueError(
-                    f"{self.label(index)} has a capacity, so it must be a sequence; got {value!r}."
-                )
-            if shape != (0,):
-                self.settle(array, shape[1:], index)
-            elif isinstance(value, np.ndarray) and dtypes.is_numeric(array.dtype):
-                self.guess = array.dtype
-        sizes.append(shape[0])
-        return array
+        if type(value) is np.ndarray and value.dtype is self.flat and value.ndim == 1:
+            data = value.tobytes()
+        elif type(value) is list and self.flat is _INT64 and value and type(value[0]) is int:
+            try:
+                data = array("q", value).tobytes()
+            except (TypeError, OverflowError):
+                data = self.check(value, index)
+        else:
+            data = self.check(value, index)
+        sizes.append(length := len(value))
+        return length, data
+
+    def check(self, value: Any, index: int) -> bytes:
+        seq = self.to_array(value, index)
+        if not seq.ndim:
+            raise ValueError(
+                f"{self.label(index)} has a capacity, so it must be a sequence; got {value!r}."
+            )
+        if seq.shape == (0,):
+            if isinstance(value, np.ndarray) and dtypes.is_numeric(seq.dtype):
+                self.guess = seq.dtype
+        elif self.dtype is None or seq.dtype != self.dtype or seq.shape[1:] != self.row:
+            self.settle(seq, seq.shape[1:], index)
+            self.flat = None if self.row else self.dtype
+        return seq.tobytes()
 
     def pack(self, items: Sequence[Any], indices: Sequence[int], batch: int) -> Any:
-        return self.cut(
-            self.join(items, indices, self.capacities[-1]), [list(map(len, items))], batch
-        )
+        return self.join(items, indices, [], batch)
 
-    def join(self, parts: Sequence[np.ndarray], indices: Sequence[int], size: int) -> np.ndarray:
-        joined = np.concatenate([np.zeros((0, *self.row), self.dtype), *filter(len, parts)])
-        return self.narrow(joined, parts, indices, size)
-
-    def cut(self, values: np.ndarray, lengths: Sequence[Sequence[int]], batch: int) -> Any:
-        counts = zip(lengths, (batch, *self.capacities), strict=False)
+    def join(
+        self, parts: Sequence[Part], indices: Sequence[int], outer: list[list[int]], batch: int
+    ) -> Any:
+        lengths, data = zip(*parts, strict=True) if parts else ((), ())
+        joined = np.frombuffer(b"".join(data), self.dtype).reshape(sum(lengths), *self.row)
+        each = (np.frombuffer(part, self.dtype) for part in data)
+        values = self.narrow(joined, each, indices, self.capacities[-1])
+        counts = zip([*outer, lengths], (batch, *self.capacities), strict=False)
         return nest(values, [host.offsets_of(*count).astype(np.int32) for count in counts])  # type: ignore[misc]
 
 
@@ -135,15 +146,15 @@ class NestedField(RaggedField):
     """A field with sequences of sequences in each example."""
 
     def read(self, value: Any, index: int, sizes: list[int]) -> Any:
-        items, lengths = lists.flatten_outer([value], len(self.capacities), self.label(index))
-        lengths.append([])
-        arrays = [RaggedField.read(self, item, index, lengths[-1]) for item in items]
-        sizes.extend(map(sum, lengths))
-        return arrays, lengths
+        items, outer = lists.flatten_outer([value], len(self.capacities), self.label(index))
+        inner: list[int] = []
+        parts = [RaggedField.read(self, item, index, inner) for item in items]
+        sizes.extend(map(sum, [*outer, inner]))
+        return parts, outer
 
     def pack(self, items: Sequence[Any], indices: Sequence[int], batch: int) -> Any:
-        parts = [array for arrays, _ in items for array in arrays]
-        owners = [index for (arrays, _), index in zip(items, indices, strict=True) for _ in arrays]
-        levels = range(len(self.capacities))
-        lengths = [[n for _, theirs in items for n in theirs[level]] for level in levels]
-        return self.cut(self.join(parts, owners, self.capacities[-1]), lengths, batch)
+        parts = [part for theirs, _ in items for part in theirs]
+        owners = [index for (theirs, _), index in zip(items, indices, strict=True) for _ in theirs]
+        levels = range(len(self.capacities) - 1)
+        outer = [[n for _, theirs in items for n in theirs[level]] for level in levels]
+        return self.join(parts, owners, outer, batch)

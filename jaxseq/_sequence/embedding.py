@@ -32,7 +32,7 @@ def _lookup(table: Array) -> tiles.Term:
 def _unmapped(kernel: Callable[..., Array], *operands: Array) -> Array:
     """On CPU a mapped lookup is stored instead of fused, so there `vmap` becomes a loop."""
     looped = jax.custom_batching.sequential_vmap(kernel)
-    return lax.platform_dependent(*operands, cpu=looped, default=kernel)
+    return lax.platform_dependent(*operands, cpu=looped, default=kernel)  # type: ignore[no-any-return]
 
 
 def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
