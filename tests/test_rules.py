@@ -33,7 +33,7 @@ from tests.table import EXEMPT, OPS
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
 CAPACITY = 13
-LENGTHS, OTHER_LENGTHS = [0, 5, 0, 1, 4, 0], [2, 2, 3, 0, 0, 6]
+LENGTHS, OTHER_LENGTHS = [0, 5, 0, 1, 4, 0], [2, 1, 3, 0, 0, 6]
 USED = sum(LENGTHS)
 
 
