@@ -122,7 +122,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Array:
-        """`[B]`: the length of each sequence."""
+        """The length of each sequence, `[B]`."""
         _refuse_stacked(self.offsets, "This Ragged")
         host = checks.concrete(self.offsets)
         if host is None:
@@ -131,17 +131,17 @@ class Ragged:
 
     @property
     def segment_ids(self) -> Array:
-        """`[N]`: each slot's sequence; B in the tail."""
+        """The sequence of each slot, `[N]`; B in the tail."""
         return offset_math.segment_ids(self.offsets, self.capacity)
 
     @property
     def positions(self) -> Array:
-        """`[N]`: each slot's place in its sequence; 0 in the tail."""
+        """The place of each slot in its sequence, `[N]`; 0 in the tail."""
         return _positions(self.offsets, self.capacity)
 
     @property
     def mask(self) -> Array:
-        """`[N]`: whether each slot is in use."""
+        """Whether each slot is in use, `[N]`."""
         return _used(self.offsets, self.capacity)
 
     def with_values(self, values: checks.Values | Ragged) -> Ragged:

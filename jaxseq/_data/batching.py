@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     data: dict[Any, Any]
     """A `Ragged` for each field with a capacity, and `[num_sequences, ...]` for the others."""
     mask: Any
-    """`[num_sequences]`: which rows are real examples. The rest are empty or zero."""
+    """Which of the `num_sequences` rows are real examples. The rest are empty or zero."""
 
 
 jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batch")

@@ -25,7 +25,7 @@ _FEW = 64
 
 
 class TopK(NamedTuple):
-    """The result of `top_k`: two arrays, or two `Ragged`s with equal offsets.
+    """The result of `top_k`: two arrays, or two `Ragged` batches with equal offsets.
 
     Example:
         >>> values, indices = js.top_k(jnp.array([5, 9, 7]), 1)
@@ -184,7 +184,7 @@ def top_k(
 
     Returns:
         For an array, `axis` has `min(k, length)` entries. For a `Ragged`, both fields are
-        `Ragged`s with lengths `min(length, k)` and capacity `min(N, B * k)`.
+        `Ragged`, with lengths `min(length, k)` and capacity `min(N, B * k)`.
 
     Example:
         >>> js.top_k(jnp.array([[3, 9, 5]]), 2).values
