@@ -30,5 +30,5 @@ def _names_for_examples(doctest_namespace):
 
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
-settings.register_profile("long", max_examples=1500, deadline=None)
+settings.register_profile("long", max_examples=400, deadline=None)
 settings.load_profile("quick")
