@@ -5,7 +5,7 @@ VENV ?= .venv$(if $(filter-out python3,$(PYTHON)),-$(shell $(PYTHON) -c 'import 
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-core lint bench docs notebooks install dist
+.PHONY: demo test test-core lint bench docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -32,8 +32,6 @@ docs: $(VENV)/.has-docs
 # Refreshes the outputs that are stored in the notebooks.
 notebooks: $(VENV)/.has-docs
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
-
-install: $(addprefix $(VENV)/.has-,$(EXTRAS))
 
 dist: $(VENV)/.has-dist
 	$(BIN)/python -m build
