@@ -9,7 +9,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
-from jaxseq._core import offsets as offset_math
 from tests.support import (
     assert_close,
     assert_rows,
@@ -73,11 +72,6 @@ def test_ids_and_scans_at_every_depth(total, unoptimized):
     assert_close(ids, np.arange(9).repeat(np.diff(r.offsets)))
     assert_rows(back, [s[::-1].cumsum(0, np.float64)[::-1] for s in rows(r)])
     assert_rows(products, [np.maximum.accumulate(s) for s in rows(r)], 0)
-
-
-def test_counts_past_what_float32_holds():
-    counts = np.pad(np.int32([2**24, 1, 0, 1]), (0, 2**15))
-    assert offset_math.running_count(counts, 2**24 + 2).tolist() == counts.cumsum().tolist()
 
 
 @pytest.mark.parametrize("row", [(), (7,), (8,), (512,)], ids=str)

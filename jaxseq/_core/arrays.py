@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._core.transforms import Tree, opaque, vary_like
+from jaxseq._core.primitives import opaque
+from jaxseq._core.transforms import Tree, vary_like
 
 # Below this many elements, the time to compile matters more than the time to run.
 LARGE = 2**14
@@ -41,6 +42,12 @@ def take_rows(x: Array, index: Array) -> Array:
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def row_at(x: Array, index: Array) -> Array:
+    """Returns `x[index]` for one index, as a slice. Out of range it is unspecified."""
+    index = lax.clamp(np.int32(0), index, np.int32(len(x) - 1))
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)  # type: ignore[no-any-return]
+
+
 @functools.cache
 def _scatter(how: str) -> Callable[..., Array]:
     def scatter(x: Array, index: Array, rows: Array) -> Array:
@@ -61,6 +68,11 @@ def put_rows(x: Array, index: Array, rows: Any, how: str = "set") -> Array:
 
 def within(index: Array, stop: Any) -> Array:
     return (index >= 0) & (index < stop)  # type: ignore[no-any-return]
+
+
+def any_set(flags: Array) -> Array:
+    """`jnp.any` of a vector. On CPU a reduction of booleans takes 0.25 s to compile."""
+    return flags.astype(jnp.float32).sum() > 0
 
 
 def fold(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:

@@ -49,6 +49,8 @@ def check_size(size: int, name: str) -> int:
 
 def as_int(value: Any, name: str) -> int:
     """Returns a static integer option."""
+    if type(value) is int:
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} must be a static Python int, but it is traced. "
@@ -139,7 +141,8 @@ def cast_exactly(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
 def as_array(x: Any, name: str) -> Array:
     """Returns `x` in a dtype that JAX keeps. Host data stays on the host for `jit` to move."""
     if isinstance(x, jax.Array):
-        check_size(max(x.shape, default=0), f"An axis of {name}")
+        if x.ndim and max(x.shape) > MAX_SIZE:
+            check_size(max(x.shape), f"An axis of {name}")
         return x
     if _holds_tracer(x):
         return jnp.asarray(x)
@@ -159,6 +162,8 @@ def as_indices(x: Any, name: str, ndim: int | None = None) -> Array:
     """Returns lengths, offsets or indices as int32. Traced ones saturate instead of wrapping."""
     if isinstance(x, jax.Array):
         array: Any = as_array(x, name)
+    elif type(x) is int and abs(x) <= MAX_SIZE:
+        array = np.asarray(x, np.int32)
     elif _holds_tracer(x):
         array = jnp.stack([as_indices(item, name) for item in x])
     else:
@@ -189,19 +194,23 @@ def check_range(
 ) -> None:
     """Raises unless a concrete `index` lies in `[0, stop)`."""
     host = concrete(index)
-    if host is None or host.size == 0 or (host.min() >= 0 and host.max() < stop):
+    if host is None or not np.count_nonzero((host < 0) | (host >= stop)):
         return
     outside = host[(host < 0) | (host >= stop)].flat[0]
     wraps = " Negative indices do not wrap." if outside < 0 and error is IndexError else ""
     raise error(f"{name} holds {outside}, out of the range [0, {max(stop, 0)}).{wraps} {fix}")
 
 
+def check_counts(counts: np.ndarray, name: str) -> None:
+    if np.count_nonzero(counts < 0):
+        raise ValueError(f"{name} must not be negative, got {counts.min()}.")
+
+
 def as_counts(x: Any, name: str, ndim: int | None = 1) -> Array:
     """Returns int32 lengths or counts, refusing concrete negative ones."""
     counts = as_indices(x, name, ndim)
-    host = concrete(counts)
-    if host is not None and host.size and host.min() < 0:
-        raise ValueError(f"{name} must not be negative, got {host.min()}.")
+    if (host := concrete(counts)) is not None:
+        check_counts(host, name)
     return counts
 
 
@@ -230,16 +239,16 @@ def per_level(capacity: Any, depth: int) -> list[Any]:
     return given
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _constant(value: int, dtype: Any, name: str) -> np.ndarray:
-    """Cached, as the default `empty` and `fill` would otherwise dominate an eager call's checks."""
+@functools.lru_cache(maxsize=256)
+def _constant(spelling: str, value: float, dtype: Any, name: str) -> np.ndarray:
+    """Cached, as it would dominate an eager call's checks. The spelling tells -0.0 from 0."""
     return cast_exactly(as_numpy(value, name), dtype, name)
 
 
 def as_fill(value: Any, dtype: Any, name: str, row: tuple[int, ...] = ()) -> Array:
     """Returns an `empty` or `fill` in `dtype`: a scalar, or something that broadcasts to `row`."""
-    if type(value) is int:
-        return _constant(value, dtype, name)  # type: ignore[return-value]
+    if type(value) in (int, float):
+        return _constant(repr(value), value, dtype, name)  # type: ignore[return-value]
     if isinstance(value, jax.core.Tracer):
         if dtypes.is_inexact(value.dtype) and not dtypes.is_inexact(dtype):
             raise TypeError(f"{name} has dtype {value.dtype}, which {dtype} cannot hold. Cast it.")

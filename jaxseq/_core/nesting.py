@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxseq._core import checks, offsets
@@ -39,7 +38,8 @@ def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged]:
 
     def op(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
         # Outside jit, so that concrete offsets stay concrete.
-        return jax.tree.map(lambda x: nest(x, levels), compiled(values, levels, *args, **static))
+        result = compiled(values, levels, *args, **static)
+        return jax.tree.map(lambda x: nest(x, levels), result)
 
     return op
 
@@ -108,12 +108,14 @@ def host_lengths(levels: Levels) -> Any:
         host = checks.concrete(level)
         if host is None:
             return None
-        lengths, count = np.diff(host[: count + 1]), host[count]
+        lengths, count = host[1 : count + 1] - host[:count], int(host[count])
     return lengths
 
 
 def unpack_tree(tree: Any, name: str) -> tuple[Any, Levels]:
     """Like `unpack`, for a pytree of batches with equal offsets."""
+    if isinstance(tree, Ragged):
+        return unpack(tree, name)
     paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, Ragged))
     if not paths:
         raise TypeError(f"{name} must hold at least one Ragged, got {tree!r}.")
@@ -137,9 +139,10 @@ def counts_per_sequence(x: Any, levels: Levels, name: str) -> tuple[Array, Level
             f"{name} must be a scalar or have one entry for each of the {batch} sequences, "
             f"got shape {counts.shape}."
         )
-    lengths, host = host_lengths(levels), checks.concrete(counts)
-    if host is not None and (lengths is not None or len(levels) == 1 or not host.ndim):
-        checks.as_counts(
-            host if lengths is None or not host.ndim else host[: len(lengths)], name, None
-        )
+    host = checks.concrete(counts)
+    if host is not None and host.ndim and len(levels) > 1:  # Rows for an outer tail are inert.
+        lengths = host_lengths(levels)
+        host = None if lengths is None else host[: len(lengths)]
+    if host is not None:
+        checks.check_counts(host, name)
     return counts, levels

@@ -1,52 +1,34 @@
 """Arithmetic on offsets: lengths, the sequence of each slot, and validity."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxseq._core import dtypes
-from jaxseq._core.arrays import LARGE, iota, put_rows, stored, take_rows, where_rows
-from jaxseq._core.transforms import jit, vary_like
-
-WORD = 32
-_SHORT, _SERIAL, _BLOCK = 16, 2**15, 32
-_EXACT_IN_FLOAT32 = 2**24
+from jaxseq._core import dtypes, serial
+from jaxseq._core.arrays import any_set, fold, iota, put_rows, take_rows, where_rows
+from jaxseq._core.primitives import per_platform
+from jaxseq._core.transforms import jit
 
 
-def running_count(counts: Array, total: int | None = None) -> Array:
-    """The inclusive prefix sum of non-negative counts that add up to at most `total`, if given.
-
-    On CPU `jnp.cumsum` takes four times as long, and for short input longer to compile.
-    """
-
-    def plain(x: Array) -> Array:
-        return jnp.cumsum(x, dtype=x.dtype)
-
-    def serial(x: Array) -> Array:
-        return lax.scan(lambda before, n: (before + n,) * 2, jnp.zeros_like(x[0]), x)[1]
-
-    def blocked(x: Array) -> Array:
-        if len(x) <= _SERIAL:
-            return serial(x)
-        blocks = jnp.pad(x.astype(jnp.float32), (0, -len(x) % _BLOCK)).reshape(-1, _BLOCK)
-        sums = jnp.dot(blocks, np.tri(_BLOCK, dtype=np.float32).T, precision=lax.Precision.HIGHEST)
-        return (
-            (sums + (blocked(sums[:, -1]) - sums[:, -1])[:, None]).ravel()[: len(x)].astype(x.dtype)
-        )
-
-    if len(counts) <= _SHORT or (
-        len(counts) > _SERIAL and (total is None or total > _EXACT_IN_FLOAT32)
-    ):
-        return plain(counts).astype(jnp.int32)
-    return lax.platform_dependent(counts, cpu=blocked, default=plain).astype(jnp.int32)  # type: ignore[no-any-return]
+def running_count(counts: Array) -> Array:
+    """The inclusive prefix sum of int32 counts."""
+    if len(counts) <= 16:  # Part of one fused kernel.
+        return _cumsum(counts)
+    return per_platform(serial.running_sum, _cumsum, counts, counts)
 
 
-def count_before(flags: Array) -> Array:
-    """For each of `len(flags) + 1` places, how many flags before it are set."""
-    return jnp.pad(running_count(flags.astype(jnp.int32), len(flags)), (1, 0))
+def _cumsum(counts: Array) -> Array:
+    return jnp.cumsum(counts, dtype=jnp.int32)
+
+
+def count_before(counts: Array) -> Array:
+    """For each of `len(counts) + 1` places, the sum of the counts or flags before it."""
+    return jnp.pad(running_count(counts.astype(jnp.int32)), (1, 0))
 
 
 def lengths(offsets: Array) -> Array:
@@ -58,50 +40,33 @@ def used(offsets: Array, capacity: int) -> Array:
     return iota(capacity) < offsets[-1]
 
 
-def bitmask(places: Array, words: int) -> Array:
-    """`[words]` uint32 with a bit set for each of the sorted `places` that is in range."""
-    new = places != jnp.pad(places[:-1], (1, 0), constant_values=-1)
-    bits = jnp.uint32(1) << (places & (WORD - 1)).astype(jnp.uint32)
-    return put_rows(jnp.zeros(words, jnp.uint32), jnp.where(new, places >> 5, -1), bits, "add")
-
-
 def _ids_by_counting(offsets: Array, capacity: int) -> Array:
-    batch = len(offsets) - 1
-    dtype = jnp.float32 if batch <= _EXACT_IN_FLOAT32 else jnp.int32
-    ends = put_rows(jnp.zeros(capacity, dtype), offsets[1:], 1, "add")
-    return running_count(ends, batch).astype(jnp.int32)
+    return _cumsum(put_rows(jnp.zeros(capacity, jnp.int32), offsets[1:], 1, "add"))
 
 
-def _expand_by_bits(table: Array, offsets: Array, capacity: int) -> Array:
-    """Counts the starts up to each slot in a bitmask, so that only the result has N entries."""
-    last = jnp.pad(lengths(offsets) > 0, (0, 1), constant_values=True)  # Of equal offsets.
-    rank = running_count(last.astype(jnp.int32), len(offsets)) - 1
-    packed = put_rows(jnp.zeros_like(vary_like(table, offsets)), jnp.where(last, rank, -1), table)
-    words = bitmask(offsets, -(-capacity // WORD))
-    counts = lax.population_count(words).astype(jnp.int32)
-    before = running_count(counts, len(offsets)) - counts - 1
-    within = lax.population_count(words[:, None] << np.arange(WORD, dtype=np.uint32)[None, ::-1])
-    return stored(take_rows(packed, before[:, None] + within.astype(jnp.int32))).ravel()[:capacity]  # type: ignore[no-any-return]
-
-
-def _is_sparse(offsets: Array, capacity: int) -> bool:
-    return capacity >= max(8 * LARGE, 16 * len(offsets))
+def _ids_by_filling(offsets: Array, capacity: int) -> Array:
+    with_tail = jnp.pad(offsets, (0, 1), constant_values=capacity)
+    return serial.expand(iota(len(offsets)), with_tail, capacity)
 
 
 @jit(1)
 def segment_ids(offsets: Array, capacity: int) -> Array:
     """Each slot's sequence; the number of sequences in the tail."""
-    if _is_sparse(offsets, capacity):
-        return _expand_by_bits(iota(len(offsets)), offsets, capacity)
-    return _ids_by_counting(offsets, capacity)
+    cpu, default = (partial(ids, capacity=capacity) for ids in (_ids_by_filling, _ids_by_counting))
+    return per_platform(cpu, default, jax.ShapeDtypeStruct((capacity,), jnp.int32), offsets)
 
 
 @jit(2)
 def expand(x: Array, offsets: Array, capacity: int) -> Array:
     """Row `i` of `[B, ...]` in every slot of sequence `i`; the tail is unspecified."""
-    if x.ndim == 1 and _is_sparse(offsets, capacity):
-        return _expand_by_bits(jnp.pad(x, (0, 1)), offsets, capacity)
-    return take_rows(x, segment_ids(offsets, capacity))  # type: ignore[no-any-return]
+
+    def by_ids(x: Array, offsets: Array) -> Array:
+        return take_rows(x, segment_ids(offsets, capacity))  # type: ignore[no-any-return]
+
+    if x.ndim > 1 or len(x) == 0 or x.dtype.itemsize not in (4, 8):
+        return by_ids(x, offsets)
+    like = jax.ShapeDtypeStruct((capacity,), x.dtype)
+    return per_platform(partial(serial.expand, capacity=capacity), by_ids, like, x, offsets)
 
 
 def positions(offsets: Array, capacity: int) -> Array:
@@ -116,7 +81,7 @@ def boundaries(offsets: Array, capacity: int) -> Array:
 
 
 def _is_ordered(offsets: Array) -> Array:
-    return (offsets[0] == 0) & jnp.all(offsets[1:] >= offsets[:-1])
+    return (offsets[0] == 0) & ~any_set(offsets[1:] < offsets[:-1])
 
 
 def is_valid(offsets: Array, capacity: int) -> Array:
@@ -131,8 +96,8 @@ def invalidate(offsets: Array, bad: Array, capacity: int) -> Array:
 
 def from_lengths(counts: Array, capacity: int, bad: Array | bool = False) -> Array:
     """Offsets for `counts`; invalid if `bad`, if a count is negative or if the sum overflows."""
-    offsets = jnp.pad(running_count(jnp.maximum(counts, 0)), (1, 0))
-    return invalidate(offsets, bad | jnp.any(counts < 0) | jnp.any(offsets < 0), capacity)
+    offsets = count_before(jnp.maximum(counts, 0))
+    return invalidate(offsets, bad | any_set((counts < 0) | (offsets[1:] < 0)), capacity)
 
 
 def is_readable(offsets: Array, capacity: int) -> Array:
@@ -154,7 +119,7 @@ def capacities(levels: Sequence[Any], capacity: int) -> tuple[int, ...]:
 
 def all_valid(levels: Sequence[Array], capacity: int) -> Array:
     """Whether every level of offsets, outermost first, fits what it cuts."""
-    return jnp.all(jnp.stack(list(map(is_valid, levels, capacities(levels, capacity)))))
+    return fold(jnp.logical_and, list(map(is_valid, levels, capacities(levels, capacity))))
 
 
 def innermost(levels: Sequence[Array]) -> Array:

@@ -1,12 +1,14 @@
 """Users' callables as pytrees that `jit` can cache.
 
 A callable as a static argument would compile again for every new lambda, and would return stale
-results once an object's weights change. So it is traced on every call, the arrays that it closes
-over become ordinary arguments, and compiled code is reused whenever the trace is the same.
+results once an object's weights change. So it is traced again unless a snapshot shows that nothing
+has changed, the arrays that it closes over become ordinary arguments, and compiled code is reused
+whenever the trace is the same.
 """
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,11 +18,23 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jaxseq._core import dtypes
+from jaxseq._core import snapshot
 from jaxseq._core.arrays import take_rows
 from jaxseq._core.transforms import vary_like, varying_axes
 
+Retype = Callable[[Any], Any]
+
 _CUSTOM_RULES = (core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p)
+# The options that change what a function traces to, or whether it raises.
+_settings = operator.attrgetter(
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_disable_jit",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,37 +105,42 @@ def _fingerprint(jaxpr: core.Jaxpr, with_rules: bool) -> Hashable:
     return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))
 
 
-def _trace(fn: Callable[..., Any], tree: Any, types: tuple[Any, ...], traced: bool) -> Program:
+def _trace(fn: Callable[..., Any], tree: Any, types: Any, retype: Retype, traced: bool) -> Program:
     # A new lambda each time, or JAX would answer from its own cache.
     closed, out_types = jax.make_jaxpr(
         lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)), return_shape=True
-    )(*types)
+    )(*(retype(t.strip_weak_type()) for t in types))
     weights, jaxpr = list(closed.consts), closed.jaxpr
     traced = traced or any(isinstance(x, jax.core.Tracer) for x in weights)
     inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
     jaxpr = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
     key = _fingerprint(jaxpr, with_rules=traced)
-    return Program(weights, _Code(key, jax.tree.structure(out_types), jaxpr, out_types))
+    return Program(weights, _intern(_Code(key, jax.tree.structure(out_types), jaxpr, out_types)))
 
 
 @functools.lru_cache(maxsize=256)
-def _trace_builtin(fn: Callable[..., Any], tree: Any, types: tuple[Any, ...], _: Any) -> Program:
-    """`jnp`'s own functions never change. The last argument keys the cache on the x64 setting."""
-    return _trace(fn, tree, types, traced=False)
+def _intern(code: _Code) -> _Code:
+    """`jit` compares its cache key on every call, which is instant for the same object."""
+    return code
 
 
-def trace(
-    fn: Callable[..., Any], *args: Any, retype: Callable[[Any], Any] = lambda t: t
+@functools.lru_cache(maxsize=64)
+def _trace_once(
+    state: snapshot.Snapshot, tree: Any, types: Any, retype: Retype, settings: Any
 ) -> Program:
+    return _trace(state.fn, tree, types, retype, traced=False)
+
+
+def trace(fn: Callable[..., Any], *args: Any, retype: Retype = lambda t: t) -> Program:
     """Traces `fn` on arguments like `args`, with the type of each leaf passed through `retype`."""
     if not callable(fn):
         raise TypeError(f"Expected a function, got a {type(fn).__name__}.")
     leaves, tree = jax.tree.flatten(args)
-    types = tuple(retype(jax.typeof(x).strip_weak_type()) for x in leaves)
+    types = tuple(map(jax.typeof, leaves))
     traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
-    if not traced and getattr(jnp, getattr(fn, "__name__", ""), None) is fn:
-        return _trace_builtin(fn, tree, types, dtypes.canonical(int))
-    return _trace(fn, tree, types, traced)
+    if not traced and (state := snapshot.take(fn)):
+        return _trace_once(state, tree, types, retype, _settings(jax.config))
+    return _trace(fn, tree, types, retype, traced)
 
 
 def row_type(array_type: Any) -> Any:
@@ -130,7 +149,7 @@ def row_type(array_type: Any) -> Any:
 
 
 def trace_loop(
-    fn: Callable[..., Any], args: tuple[Any, ...], levels: Any, retype: Callable[[Any], Any]
+    fn: Callable[..., Any], args: tuple[Any, ...], levels: Any, retype: Retype
 ) -> tuple[Program, tuple[Any, ...]]:
     """Traces a loop body, and returns it with `args` cast to the types that it was traced on.
 
@@ -138,7 +157,7 @@ def trace_loop(
     """
     args = vary_like(args, levels)
     body = trace(fn, *args, retype=retype)
-    if not varying_axes(body) <= varying_axes(args):
+    if (axes := varying_axes(body)) and not axes <= varying_axes(args):
         args = vary_like(args, body)
         body = trace(fn, *args, retype=retype)
     return body, args

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from jaxseq._core import checks, display, dtypes, operators, program, slotwise
 from jaxseq._core import offsets as offset_math
+from jaxseq._core.arrays import any_set
 from jaxseq._core.transforms import jit, vary_like
 
 _lengths = jit()(offset_math.lengths)
@@ -60,7 +61,7 @@ class Ragged:
         Array([1, 2], dtype=int32)
     """
 
-    __slots__ = ("__weakref__", "offsets", "values")
+    __slots__ = ("__weakref__", "_unpacked", "offsets", "values")
     values: Any
     offsets: Array
 
@@ -127,7 +128,7 @@ class Ragged:
         host = checks.concrete(self.offsets)
         if host is None:
             return _lengths(self.offsets)
-        return checks.on_device(np.diff(host))
+        return checks.on_device(host[1:] - host[:-1])
 
     @property
     def segment_ids(self) -> Array:
@@ -321,6 +322,8 @@ def unpack(r: Any, name: str, *, validate: bool = True) -> tuple[Array, tuple[Ar
             f"{name} must be a Ragged, got {checks.describe(r)}. "
             "Build one with from_list, from_lengths or from_padded."
         )
+    if known := getattr(r, "_unpacked", None):
+        return known  # type: ignore[no-any-return]
     _refuse_stacked(r.offsets, name)
     if isinstance(r.values, Ragged):
         values, inner = unpack(r.values, f"{name}.values", validate=validate)
@@ -340,7 +343,11 @@ def unpack(r: Any, name: str, *, validate: bool = True) -> tuple[Array, tuple[Ar
     host = checks.concrete(offsets) if validate else None
     if host is not None:
         offset_math.validate(host, len(r.values), f"{name}.offsets")
-    return values, (offsets, *inner)
+    result = values, (offsets, *inner)
+    leaves = r.flat_values, *r.levels
+    if validate and all(isinstance(x, Array) and not isinstance(x, Tracer) for x in leaves):
+        object.__setattr__(r, "_unpacked", result)  # These leaves can never change.
+    return result
 
 
 def host_offsets(r: Ragged, action: str, fix: str) -> np.ndarray:
@@ -353,21 +360,24 @@ def host_offsets(r: Ragged, action: str, fix: str) -> np.ndarray:
 
 @jit(2)
 def _invalidate_unless_equal(offsets: Array, other: Array, capacity: int) -> Array:
-    return offset_math.invalidate(offsets, jnp.any(offsets != other), capacity)
+    return offset_math.invalidate(offsets, any_set(offsets != other), capacity)
 
 
 def common_levels(
     first: Sequence[Array], second: Sequence[Array], capacities: tuple[int, int], names: str
 ) -> tuple[Array, ...]:
     """The levels that two arguments must share; invalid ones if traced offsets differ."""
+    shared = len(first) == len(second) and all(map(operator.is_, first, second))
+    if shared and capacities[0] == capacities[1]:
+        return tuple(first)
     sizes = [[len(offsets) - 1 for offsets in levels] for levels in (first, second)]
     if sizes[0] != sizes[1] or capacities[0] != capacities[1]:
         raise ValueError(
             f"{names} must have equal offsets and capacity, got {sizes[0]} sequences in "
             f"{capacities[0]} slots and {sizes[1]} sequences in {capacities[1]} slots."
         )
-    levels = []
-    for mine, theirs, capacity in zip(first, second, [*sizes[0][1:], capacities[0]], strict=True):
+    levels, limits = [], offset_math.capacities(first, capacities[0])
+    for mine, theirs, capacity in zip(first, second, limits, strict=True):
         if mine is not theirs:
             a, b = checks.concrete(mine), checks.concrete(theirs)
             if a is None or b is None:
@@ -413,7 +423,7 @@ def _rows(values: Any, index: slice | np.ndarray) -> Any:
     if isinstance(values, Ragged):
         offsets = host_offsets(values, "Indexing", "Use take, which can be traced.")
         return _select(values.values, offsets[:-1][index], np.diff(offsets)[index])
-    if isinstance(values, jax.core.Tracer):
+    if isinstance(values, Tracer):
         return values[index]
     return checks.on_device(np.asarray(values)[index])
 

@@ -7,11 +7,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxseq._core import dtypes, offsets, tiles
-from jaxseq._core.arrays import WIDE, iota, put_rows, take_rows, where_rows, within
-from jaxseq._core.transforms import jit, jointly_linear, linear, update_if, vary_like
+from jaxseq._core.arrays import (
+    WIDE,
+    any_set,
+    iota,
+    per_row,
+    put_rows,
+    take_rows,
+    where_rows,
+    within,
+)
+from jaxseq._core.primitives import jointly_linear, linear
+from jaxseq._core.transforms import jit, update_if, vary_like
 
 # A float32 sum of this many terms is within 1e-5 in any order; a row that gets more is "hot".
 _HOT = 128
@@ -59,7 +70,7 @@ def _add_through_bins(total: Array, index: Array, updates: Updates) -> Array:
         bins = where_rows(terms > _HOT, terms // _TERMS_PER_BIN)
         row_bins = where_rows(within(rows, len(total)), take_rows(bins, rows))
         size = len(index) // _TERMS_PER_BIN
-        first_bin = jnp.pad(offsets.running_count(bins, size), (1, 0))
+        first_bin = offsets.count_before(bins)
         # Hashed, so that no periodic pattern of indices fills one bin.
         mixed = lax.iota(jnp.uint32, len(index)) * jnp.uint32(0x9E3779B1)
         mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)
@@ -67,9 +78,11 @@ def _add_through_bins(total: Array, index: Array, updates: Updates) -> Array:
         target = jnp.where(row_bins > 0, take_rows(first_bin, rows) + choice, -1)
         empty = vary_like(jnp.zeros((size, *total.shape[1:]), total.dtype), total)
         partials = _add_plainly(empty, target, updates)
-        return tiles.add_grouped(total, offsets.segment_ids(first_bin, size), partials)
+        owner = offsets.segment_ids(first_bin, size)
+        sums = tiles.add_grouped(empty, take_rows(first_bin, owner), partials)  # In the first bins.
+        return put_rows(total, owner, sums, "add")
 
-    return update_if(jnp.any(counts > _HOT), add_hot, total)
+    return update_if(any_set(counts > _HOT), add_hot, total)
 
 
 def _add_in_float64(total: Array, index: Array, updates: Updates) -> Array:
@@ -98,8 +111,32 @@ def accumulate(total: Array, index: Array, src: Array, src_index: Array | None =
     return wide.astype(total.dtype)
 
 
+@jax.custom_jvp
+def _select_by_bits(keep: Array, x: Array, other: Array) -> Array:
+    bits, filler = (lax.bitcast_convert_type(a, jnp.uint32) for a in (x, other))
+    keep, none = per_row(keep, x.ndim), np.uint32(0)
+    kept = jnp.minimum(bits, jnp.where(keep, ~none, none))
+    return lax.bitcast_convert_type(kept | jnp.where(keep, none, filler), x.dtype)
+
+
+@_select_by_bits.defjvp
+def _select_by_bits_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _select_by_bits(*primals), where_rows(primals[0], *tangents[1:])
+
+
+def mask_gathered(keep: Array, x: Array, other: Any = 0) -> Array:
+    """`where_rows` with a scalar `other`, for rows that have just been gathered.
+
+    LLVM unrolls the copy of a short row into scalar moves. From 48 numbers on, two integer steps
+    on each tip it into vector code, which is three times as fast.
+    """
+    if x.dtype != jnp.float32 or x.ndim <= keep.ndim or not 48 <= x.shape[-1] <= 64:
+        return where_rows(keep, x, other)
+    return _select_by_bits(*vary_like((keep, x, jnp.asarray(other, x.dtype))))
+
+
 def _gather(x: Array, index: Array) -> Array:
-    return where_rows(within(index, len(x)), take_rows(x, index))
+    return mask_gathered(within(index, len(x)), take_rows(x, index))
 
 
 def _scatter_add(rows: Array, index: Array, size: int, unique: bool = False) -> Array:

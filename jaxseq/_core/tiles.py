@@ -7,6 +7,7 @@ the result, and the few tile partials are scattered onto them.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,13 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._core import dtypes
-from jaxseq._core.arrays import WIDE, fold, iota, put_rows, stored, take_rows, where_rows
+from jaxseq._core import dtypes, serial
+from jaxseq._core.arrays import fold, iota, put_rows, stored, take_rows, where_rows
 from jaxseq._core.offsets import expand, segment_ids, used
-from jaxseq._core.transforms import jit, linear
+from jaxseq._core.primitives import linear, per_platform
+from jaxseq._core.transforms import jit
 
 # Partials are merged this many at a time, so no float takes more than a few hundred roundings.
 _FAN_IN = 64
+# From this mean length on, a CPU is faster walking scalars than tiling them.
+_LONG = 16
 
 
 class Monoid(NamedTuple):
@@ -59,24 +63,47 @@ def _plan(offsets: Array, capacity: int, width: int) -> tuple[Array, Array, Arra
     return stored((owner, owned, head_end - offsets[:-1]))
 
 
+def _widened(rows: Array, index: Array, context: Any) -> Array:
+    return dtypes.widen(rows)
+
+
 def reduce(
-    monoid: Monoid,
-    slots: Any,
-    offsets: Array,
-    term: Term = lambda rows, index, context: dtypes.widen(rows),
-    context: Any = None,
-    eligible: Callable[[Any], Array] | None = None,
+    monoid: Monoid, x: Array, offsets: Array, term: Term = _widened, context: Array | None = None
 ) -> Array:
     """Reduces `term` over each sequence, without storing it. Not differentiable.
 
     Args:
         monoid: The reduction. An empty sequence gives its identity.
-        slots: A pytree of `[N, ...]` arrays.
+        x: `[N, ...]`.
         offsets: `[B + 1]`.
-        term: Maps rows of `slots` to the rows that are reduced.
-        context: A pytree of `[B, ...]` arrays for `term`.
-        eligible: Says which rows of `slots` count; by default all.
+        term: Maps rows of `x` to the rows that are reduced. It may not close over an array.
+        context: `[B, ...]`, for `term`.
     """
+
+    def tiled(x: Array, offsets: Array, context: Array | None = None) -> Array:
+        return by_tiles(monoid, x, offsets, term, context)
+
+    batch = len(offsets) - 1
+    if x.ndim > 1 or batch == 0 or len(x) < max(_LONG * batch, serial.WINDOW_BYTES):
+        return tiled(x, offsets, context)
+    x = dtypes.widen(x)  # XLA would do it again for every step.
+    theirs = None if context is None else context[0]
+    dtype = jax.eval_shape(term, x, iota(len(x)), theirs).dtype
+    identity = np.asarray(monoid.identity(dtype), dtype)
+    walk = functools.partial(serial.reduce, monoid.combine, identity, term)
+    operands = (x, offsets) if context is None else (x, offsets, context)
+    return per_platform(walk, tiled, jax.ShapeDtypeStruct((batch,), dtype), *operands)
+
+
+def by_tiles(
+    monoid: Monoid,
+    slots: Any,
+    offsets: Array,
+    term: Term,
+    context: Any = None,
+    eligible: Callable[[Any], Array] | None = None,
+) -> Array:
+    """`reduce` for a pytree of `slots` and any `term`. Only the rows that are `eligible` count."""
     leaves, batch = jax.tree.leaves(slots), len(offsets) - 1
     capacity = len(leaves[0])
     width = _tile_width(capacity, batch, any(x.ndim > 1 for x in leaves))
@@ -114,23 +141,26 @@ def reduce(
 
 
 def add_grouped(total: Array, owner: Array, rows: Array) -> Array:
-    """Adds `rows`, in which each owner's are adjacent, to `total[owner]` without drift."""
-    while len(owner) > 4 * _FAN_IN and dtypes.is_inexact(rows.dtype):
-        # A block with one owner moves up a level as a single row.
-        blocks = len(owner) // _FAN_IN
-        whole = blocks * _FAN_IN
-        owners = owner[:whole].reshape(blocks, _FAN_IN)
-        merged = owners[:, 0] == owners[:, -1]
-        moves_up = jnp.pad(jnp.repeat(merged, _FAN_IN), (0, len(owner) - whole))
-        total = put_rows(total, jnp.where(moves_up, -1, owner), rows, "add")
-        if rows.size < WIDE * len(rows):
-            rows = rows[:whole].reshape(blocks, _FAN_IN, *rows.shape[1:]).sum(1)
-        else:  # Reads only the rows that move.
-            block = jnp.where(moves_up, iota(len(owner)) // _FAN_IN, -1)
-            rows = put_rows(jnp.zeros_like(rows[:blocks]), block, rows, "add")
-        # An unmerged block gets an owner of its own, out of range: it never merges or lands.
-        owner = jnp.where(merged, owners[:, 0], -1 - iota(blocks))
-    return put_rows(total, owner, rows, "add")
+    """Adds `rows` to `total[owner]` without drift. `owner` is sorted, and `len(total)` for none.
+
+    A block of rows with one owner is summed in a spare row first, and so on for blocks of those.
+    """
+    sizes, batch = [len(owner)], len(total)
+    while sizes[-1] > 4 * _FAN_IN and dtypes.is_inexact(rows.dtype):
+        sizes.append(sizes[-1] // _FAN_IN)
+    total = jnp.pad(total, [(0, sum(sizes[1:]))] + [(0, 0)] * (total.ndim - 1))
+    span, spare = 1, batch
+    for size, blocks in itertools.pairwise([*sizes, 0]):
+        # A spare row whose block has several owners holds zeros, so it may go to any of them.
+        target = take_rows(owner, iota(size) * span)
+        target, block = jnp.where(target < batch, target, -1), iota(size) // _FAN_IN
+        span *= _FAN_IN
+        if blocks:
+            uniform = take_rows(owner, block * span) == take_rows(owner, block * span + span - 1)
+            target = jnp.where(uniform & (block < blocks) & (target >= 0), spare + block, target)
+        total = put_rows(total, target, rows, "add")
+        rows, spare = total[spare : spare + blocks], spare + blocks
+    return total[:batch]
 
 
 def _broadcast(x: Array, offsets: Array, capacity: int, dtype: Any) -> Array:

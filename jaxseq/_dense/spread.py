@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._core import checks, dtypes, rows
-from jaxseq._core.arrays import iota, put_rows, take_rows, where_rows, within
+from jaxseq._core.arrays import iota, put_rows, take_rows, within
 from jaxseq._core.checks import Values
 from jaxseq._core.transforms import jit, vary_like
 
@@ -40,7 +40,7 @@ def _along(axis: int, fn: Any, *arrays: Array) -> Any:
 
 
 def _read(x: Array, places: Array, fill: Any) -> Array:
-    return where_rows(within(places, len(x)), rows.gather(x, places), fill)
+    return rows.mask_gathered(within(places, len(x)), rows.gather(x, places), fill)
 
 
 @jit(3, 4)

@@ -15,11 +15,17 @@ from jax import Array, lax
 from jaxseq._core import checks, dtypes, rows
 from jaxseq._core.arrays import where_rows, within
 from jaxseq._core.checks import Values
-from jaxseq._core.transforms import jit, jointly_linear, update_if, vary_like
+from jaxseq._core.primitives import jointly_linear
+from jaxseq._core.transforms import jit, max_over_vmap, update_if, vary_like
 from jaxseq._dense import box
 
 Steps = tuple[tuple[int, int], ...]
 """The extent and stride of each axis of a box, outermost first."""
+
+
+def _span(steps: Steps) -> int:
+    """The number of elements from a box's first to its last."""
+    return 1 + sum((extent - 1) * stride for extent, stride in steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +41,6 @@ class _Layout:
         return sum((extent - 1) * max(sign * stride, 0) for extent, stride in pairs)
 
     @property
-    def span(self) -> int:
-        return self.reach(-1) + 1 + self.reach(+1)
-
-    @property
     def moving(self) -> list[int]:
         """The axes with a stride, from the longest stride to the shortest."""
         axes = [axis for axis, stride in enumerate(self.strides) if stride]
@@ -51,11 +53,8 @@ class _Layout:
     def steps(self) -> Steps | None:
         """Extent and stride of the moving axes, if each fits within one step of the one before."""
         steps = [(self.shape[axis], abs(self.strides[axis])) for axis in self.moving]
-        span = 1
-        for extent, stride in reversed(steps):
-            if span > stride:
-                return None
-            span += (extent - 1) * stride
+        if any(_span(tuple(steps[i + 1 :])) > stride for i, (_, stride) in enumerate(steps)):
+            return None
         return tuple(steps)
 
     def places(self, offset: Array) -> Array:
@@ -118,10 +117,6 @@ def _as_window(size: int, start: Array, steps: Steps) -> tuple[box.Shape, Array,
     )
 
 
-def _span(steps: Steps) -> int:
-    return 1 + sum((extent - 1) * stride for extent, stride in steps)
-
-
 def _read_box(flat: Array, start: Array, steps: Steps, fill: Any) -> Array:
     def through_span() -> Array:
         return _unfold(box.read(flat, start, fill, (_span(steps),), False), steps)
@@ -147,10 +142,12 @@ def _write_in_place(flat: Array, block: Array, start: Array, steps: Steps) -> Ar
     if not (window := _as_window(len(flat), start, steps)):
         return _write_through_span(flat, block, start, steps)
     grid, corner, shape = window
-    nearest = box.clamp(corner, shape, grid)
-    overhangs = jnp.any(corner != nearest)
-    update = jnp.where(overhangs, box.cut(flat.reshape(grid), nearest, shape), block.reshape(shape))
-    flat = box.write(flat.reshape(grid), update, nearest, True).ravel()
+    overhangs = max_over_vmap(jnp.any(corner != box.clamp(corner, shape, grid)))
+
+    def as_window(flat: Array) -> Array:
+        return box.write(flat.reshape(grid), block.reshape(shape), corner, True).ravel()
+
+    flat = update_if(~overhangs, as_window, flat)
     return update_if(overhangs, lambda flat: _write_through_span(flat, block, start, steps), flat)
 
 
@@ -222,11 +219,12 @@ def _check_view(
         return x, offset, layout
     host = checks.concrete(offset)
     low = 0 if host is None else int(host) - layout.reach(-1)
-    if low < 0 or low + layout.span > x.size:
+    high = low + layout.reach(-1) + layout.reach(+1)
+    if low < 0 or high >= x.size:
         where = "any offset" if host is None else f"{prefix}offset {host}"
         raise IndexError(
             f"shape {shape} with {prefix}strides {tuple(steps)} at {where} reaches from element "
-            f"{low} to {low + layout.span - 1}, out of range for the {x.size} elements of {name}. "
+            f"{low} to {high}, out of range for the {x.size} elements of {name}. "
             "Strides count elements, not bytes."
         )
     return x, offset, layout

@@ -45,8 +45,7 @@ def _by_threshold(keys: Array, k: int) -> Array:
     """The indices of the top k in index order, at a cost that does not grow with k."""
     bar = highest_key(lambda bar: (keys >= bar[:, None]).sum(1, jnp.int32) >= k, keys[:, 0])
     flags = jnp.stack([keys > bar[:, None], keys == bar[:, None]])
-    count = functools.partial(running_count, total=keys.shape[1])
-    above, tied = jax.vmap(jax.vmap(count))(flags.astype(jnp.int32))
+    above, tied = jax.vmap(jax.vmap(running_count))(flags.astype(jnp.int32))
     room = k - above[:, -1:]
     place = jnp.where(flags[0] | (flags[1] & (tied <= room)), above + jnp.minimum(tied, room), 0)
     return jax.vmap(put_rows, (None, 0, None))(

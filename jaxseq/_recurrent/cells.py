@@ -22,11 +22,6 @@ def _affine(x: Array, kernel: Array, bias: Array | None, precision: Any) -> Arra
     return _add_bias(jnp.dot(x, kernel, precision=precision), bias)
 
 
-def project(params: CellParams, x: Array, precision: Any) -> Array:
-    """The inputs' share of every gate, which does not depend on the state."""
-    return jnp.dot(x, params.input_kernel, precision=precision)
-
-
 def _gru_step(params: GRUParams, h: Array, projected: Array, precision: Any) -> State:
     kernel, bias, split = params.recurrent_kernel, params.recurrent_bias, 2 * params.hidden_size
 
@@ -82,7 +77,9 @@ def _cell(params: CellParams, state: State, x: Array, precision: Any) -> State:
     dtype, (params, state, x) = in_working_dtype(params, state, x)
     leading = jnp.broadcast_shapes(*(a.shape[:-1] for a in (x, *state)))
     x, *parts = (jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in (x, *state))
-    result = step(params, tuple(parts), project(params, x, precision), precision)
+    result = step(
+        params, tuple(parts), jnp.dot(x, params.input_kernel, precision=precision), precision
+    )
     return tuple(part.astype(dtype) for part in result)
 
 

@@ -53,7 +53,7 @@ def _replicated_like(x: Array, original: Array) -> Array:
     return lax.pmean(x, added) if added else x
 
 
-def _jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """The tangent of `fn(*primals)`, with no work spent on operands that are constant."""
     (leaves, tree), dots = jax.tree.flatten(primals), jax.tree.leaves(tangents)
     live = [i for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)]
@@ -153,12 +153,12 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
         outputs = jax.vmap(slotwise.freeze_if_unused(cell, used))(*cell_inputs(init, xs))
         return mask(tuple(map(_floats, outputs)))
 
-    forcing = _jvp_of_perturbed(every_slot, primals[:3], tangents[:3])
+    forcing = jvp_of_perturbed(every_slot, primals[:3], tangents[:3])
     carry_dots, output_dots = _solve(cell, cell_inputs(init, xs), offsets, reverse, forcing, mask)
 
     empty = offset_math.lengths(offsets) == 0
     last = jnp.where(empty, -1, offsets[:-1] if reverse else offsets[1:] - 1)
-    init_dots = _jvp_of_perturbed(_floats, [init], [tangents[1]])
+    init_dots = jvp_of_perturbed(_floats, [init], [tangents[1]])
     final_dots = [
         where_rows(empty, first, rows.gather(dot, last, unique=True))
         for first, dot in zip(init_dots, carry_dots, strict=True)

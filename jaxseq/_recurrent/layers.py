@@ -1,5 +1,6 @@
 """GRU and LSTM layers over whole sequences, alone or stacked."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,35 @@ from jax import Array, lax
 
 from jaxseq._core import checks, nesting
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, where_rows
+from jaxseq._core.arrays import any_set, iota, where_rows
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.transforms import jit, vary_like
 from jaxseq._recurrent import cells
 from jaxseq._recurrent.cells import State
+from jaxseq._recurrent.derivative import jvp_of_perturbed
 from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_params
 from jaxseq._recurrent.scan import run_cell, trace_cell
 
 Stack = Sequence[Sequence[CellParams]]
 """For each layer, the params of its directions."""
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _project(kernel: Array, x: Array, used: Array, precision: Any) -> Array:
+    """The inputs' share of every gate. The loop never reads the tail, so it is left as it is."""
+    # Reads `used`, as `vmap` must find this batched wherever its derivative rule is.
+    return jnp.dot(x, where_rows(any_set(used[:1]), kernel), precision=precision)
+
+
+def _project_jvp(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def masked(kernel: Array, x: Array) -> Array:
+        return jnp.dot(where_rows(primals[2], x), kernel, precision=precision)
+
+    return masked(*primals[:2]), jvp_of_perturbed(masked, primals[:2], tangents[:2])
+
+
+_project.defjvp(_project_jvp, symbolic_zeros=True)
 
 
 def _direction(
@@ -30,7 +49,8 @@ def _direction(
         return cells.step(params, state, projected, precision), None
 
     params = vary_like(params, init, x, offsets)
-    traced = trace_cell(cell, init, cells.project(params, x, precision), offsets)
+    operands = vary_like((params.input_kernel, x, offset_math.used(offsets, len(x))))
+    traced = trace_cell(cell, init, _project(*operands, precision), offsets)
     final, states = run_cell(*traced, offsets, reverse, True)
     return final, states[0]
 
@@ -51,7 +71,6 @@ def _run(
     if offsets is None:
         offsets = iota(len(x) + 1) * x.shape[1]
         x = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
-    x = where_rows(offset_math.used(offsets, len(x)), x)
     finals: list[State] = []
     for layer in stack:
         outputs = []

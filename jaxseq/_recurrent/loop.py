@@ -7,6 +7,9 @@ waits or runs over padding. Shapes are static, so there is a loop for each of a 
 all but the cheapest run zero steps.
 """
 
+import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,46 +18,113 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxseq._core import dtypes
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, put_rows, take_rows
+from jaxseq._core.arrays import iota, put_rows, row_at, take_rows, where_rows
 from jaxseq._core.transforms import max_over_vmap, vary_like
 
 Cell = Callable[[Any, Any], tuple[Any, Any]]
 
 _MAX_WIDTH = 1024
 _SMALL = 64  # Up to this capacity, choosing a width saves less than it takes.
-# What a step costs besides its lanes, in lanes.
-_STEP_OVERHEAD = {"cpu": 4.0, "default": 1024.0}
+_HEAVY = 64  # From this many numbers in a carry and an input on, vector code pays.
+# On CPU, XLA shares a gather from this many bytes on among threads, however few rows it reads.
+_THREADED_BYTES, _FEW_LANES = 2**17, 8
 
 
-def _widths(batch: int, capacity: int) -> list[int]:
-    """At most four widths, as each one compiles the cell again."""
-    widest = min(batch, _MAX_WIDTH)
-    if capacity <= _SMALL:
-        return [min(widest, 4)]
-    return sorted({1, min(widest, 8), widest, *([32] if widest > 128 else [])})
+def _overhead(row_size: int) -> float:
+    """What a step costs on CPU besides its lanes, in lanes."""
+    return max(2048 / (row_size + 6), 4)
 
 
-def _steps(offsets: Array, widths: list[int]) -> tuple[Array, Array]:
-    """Returns T, and for each width T if it is the cheapest, else 0."""
-    total, longest = max_over_vmap(jnp.stack([offsets[-1], offset_math.lengths(offsets).max()]))
-    lanes = np.asarray(widths, np.int32)
-    steps = jnp.maximum(-(-total // lanes), longest)
-    costs = {name: lambda c=cost: jnp.float32(c) for name, cost in _STEP_OVERHEAD.items()}
-    overhead = lax.platform_dependent(**costs)
-    cheapest = jnp.argmin(steps.astype(jnp.float32) * (overhead + lanes.astype(np.float32)))
-    chosen = jnp.where(iota(len(widths)) == cheapest.astype(jnp.int32), steps, 0)
-    return jnp.maximum(chosen.max(), 1), chosen
+def _cpu_widths(batch: int, overhead: float) -> list[int]:
+    """Few, as each one compiles the cell again. Skewed lengths fill about `batch / 16` lanes."""
+    widest = min(1 << round(math.log2(max(batch / 16, overhead, 8))), batch, _MAX_WIDTH)
+    return sorted({1, widest, 8 if widest >= 8 * overhead else 1})
 
 
-def _schedule(offsets: Array, capacity: int, steps: Array, reverse: bool) -> Array:
-    """Row `p` is the sequence and the slot that lane `p // steps` handles at time `p % steps`."""
-    ids, place = offset_math.segment_ids(offsets, capacity), iota(capacity)
+def _steps(offsets: Array, widths: list[int], overhead: float) -> list[Array]:
+    """For each width T if it is the cheapest, else 0."""
+    total, longest = map(max_over_vmap, (offsets[-1], offset_math.lengths(offsets).max()))
+    steps = [jnp.maximum(-(-total // width), longest) for width in widths]
+    costs = [n.astype(jnp.float32) * (overhead + w) for n, w in zip(steps, widths, strict=True)]
+    for i, j in itertools.permutations(range(len(widths)), 2):
+        steps[i] = where_rows(costs[i] <= costs[j] if i < j else costs[i] < costs[j], steps[i])
+    return steps
+
+
+def _schedule(offsets: Array, capacity: int, steps: Array, reverse: bool) -> tuple[Array, Array]:
+    """The sequence and the slot that lane `p // steps` handles at time `p % steps`.
+
+    There are `capacity + 1` places `p`. From the tail on, both are past the end.
+    """
+    ids, place = offset_math.segment_ids(offsets, capacity + 1), iota(capacity + 1)
     start, end = take_rows(offsets[:-1], ids), take_rows(offsets[1:], ids)
-    time = lax.rem(place, steps)
+    time = lax.rem(place, jnp.maximum(steps, 1))
     in_next_lane = jnp.maximum(end - (place - time) - steps, 0)
     done = jnp.where(place - time > start, time, place - start + in_next_lane)
-    return jnp.stack([ids, end - 1 - done if reverse else start + done], axis=1)
+    slots = end - 1 - done if reverse else start + done
+    return ids, where_rows(place < offsets[-1], slots, capacity)
+
+
+def _read(tree: Any, index: Array) -> Any:
+    def read(x: Array) -> Array:
+        if len(index) > _FEW_LANES or x.size * x.dtype.itemsize < _THREADED_BYTES:
+            return take_rows(x, index)  # type: ignore[no-any-return]
+        return jnp.stack([row_at(x, i) for i in index])
+
+    return jax.tree.map(read, tree)
+
+
+def _write(tree: Any, index: Array, rows: Any) -> Any:
+    """Sets `rows`, dropping those past the end."""
+
+    def write(x: Array, rows: Array) -> Array:
+        if len(index) > 1:
+            return put_rows(x, index, rows)
+        # Without a scatter, XLA compiles the loop of a light cell as a whole.
+        row, at = lax.select(index[0] < len(x), rows[0], row_at(x, index[0])), index[0]
+        return lax.dynamic_update_index_in_dim(  # type: ignore[no-any-return]
+            x, row, jnp.minimum(at, len(x) - 1), 0, allow_negative_indices=False
+        )
+
+    return jax.tree.map(write, tree, rows)
+
+
+def _sweep(
+    cell: Cell, xs: Any, schedule: Any, width: int, steps: Array, ahead: bool, state: Any
+) -> Any:
+    """Runs `width` lanes for `steps` steps on the table of carries and the result buffers."""
+    end, stride = np.uint32(len(schedule[0]) - 1), jnp.maximum(steps, 1).astype(jnp.uint32)
+    # Unsigned and clipped, or the places of idle lanes would overflow.
+    first = jnp.minimum(jnp.minimum(lax.iota(jnp.uint32, width), end // stride + 1) * stride, end)
+
+    def work(time: Array) -> Any:
+        return _read(schedule, jnp.minimum(first + time.astype(jnp.uint32), end).astype(jnp.int32))
+
+    def fetch(carries: Any, time: Array) -> Any:
+        # A carry is read right after the write, or XLA would copy the table to keep the old one.
+        # Inputs are read `ahead` of their step, as a read that is fused in makes the cell scalar.
+        sequences, slots = work(time)
+        return _read(carries, sequences), _read(xs, slots) if ahead else None
+
+    def step(time: Array, state: Any) -> Any:
+        (carries, buffers), (carry, x) = state
+        sequences, slots = work(time)
+        carry, y = cell(carry, x if ahead else _read(xs, slots))
+        carries = _write(carries, sequences, carry)
+        return (carries, _write(buffers, slots, (carry, y))), fetch(carries, time + 1)
+
+    return lax.fori_loop(jnp.int32(0), steps, step, (state, fetch(state[0], jnp.int32(0))))[0]
+
+
+def _widen(tree: Any) -> Any:
+    """On CPU, XLA would convert a whole half-precision buffer in every step."""
+    return jax.tree.map(lambda x: dtypes.widen(x) if dtypes.is_numeric(x.dtype) else x, tree)
+
+
+def _cast_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.astype(y.dtype), tree, like)
 
 
 def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
@@ -63,41 +133,32 @@ def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[
     XLA drops whichever of the three the caller does not use. The tail is zero.
     """
     capacity, batch = len(jax.tree.leaves(xs)[0]), len(offsets) - 1
-
-    def read(tree: Any, index: Array) -> Any:
-        return jax.tree.map(lambda x: take_rows(x, index), tree)
-
-    def write(tree: Any, index: Array, rows: Any) -> Any:
-        return jax.tree.map(lambda x, y: put_rows(x, index, y), tree, rows)
-
-    one = jax.eval_shape(lambda: jax.vmap(cell)(*read((init, xs), iota(1))))
+    one = jax.eval_shape(
+        lambda: jax.vmap(cell)(*jax.tree.map(lambda x: take_rows(x, iota(1)), (init, xs)))
+    )
     buffers = jax.tree.map(lambda y: jnp.zeros((capacity, *y.shape[1:]), y.dtype), one)
     state = vary_like((init, buffers), xs, offsets)
     if capacity == 0 or batch == 0:
         return state[0], *state[1]
     offsets = jnp.clip(offsets, 0, capacity)
-    widths = _widths(batch, capacity)
-    steps, steps_by_width = _steps(offsets, widths)
-    schedule = _schedule(offsets, capacity, steps, reverse)
+    row_size = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves((init, xs)))
+    overhead = _overhead(row_size)
 
-    def sweep(state: Any, width: int, count: Array) -> Any:
-        def fetch(time: Array) -> Any:
-            # Comparing lanes, not places, which overflow when most lanes are idle.
-            busy = iota(width) <= (offsets[-1] - 1 - time) // steps
-            work = jnp.where(busy[:, None], take_rows(schedule, iota(width) * steps + time), -1)
-            return work, read(xs, work[:, 1])
+    def lanes(*operands: Any) -> Any:
+        return _widen(jax.vmap(cell)(*_cast_like(operands, (init, xs))))
 
-        def step(time: Array, state: Any) -> Any:
-            (carries, buffers), (work, x) = state
-            carry, y = jax.vmap(cell)(read(carries, work[:, 0]), x)
-            # Inputs are fetched a step ahead: fused into the cell, their gather makes it scalar.
-            return (
-                write(carries, work[:, 0], carry),
-                write(buffers, work[:, 1], (carry, y)),
-            ), fetch(time + 1)
+    def on_cheapest(widths: list[int], state: Any, inputs: Any) -> Any:
+        steps = _steps(offsets, widths, overhead)
+        schedule = _schedule(offsets, capacity, functools.reduce(lax.add, steps), reverse)
+        for width, count in zip(widths, steps, strict=True):
+            state = _sweep(lanes, inputs, schedule, width, count, row_size >= _HEAVY, state)
+        return state
 
-        return lax.fori_loop(jnp.int32(0), count, step, (state, fetch(jnp.int32(0))))[0]
-
-    for width, count in zip(widths, steps_by_width, strict=True):
-        state = sweep(state, width, count)
-    return state[0], *state[1]
+    if capacity <= _SMALL:
+        result = on_cheapest([min(batch, 4)], *_widen((state, xs)))
+    else:
+        cpu = functools.partial(on_cheapest, _cpu_widths(batch, overhead))
+        default = functools.partial(on_cheapest, [min(batch, _MAX_WIDTH)])
+        result = lax.platform_dependent(*_widen((state, xs)), cpu=cpu, default=default)
+    final, buffers = _cast_like(result, state)
+    return final, *buffers

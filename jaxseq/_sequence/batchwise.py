@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxseq._core import checks, dtypes, nesting
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, within
+from jaxseq._core.arrays import any_set, fold, iota, within
 from jaxseq._core.checks import Values
 from jaxseq._core.nesting import Levels
 from jaxseq._core.ragged import Ragged, common_levels, nest, unpack
@@ -25,7 +25,7 @@ def take_checked(x: Array, levels: Levels, index: Array, sizes: Sequence[int], b
 
 @jit(3)
 def _take(x: Array, levels: Levels, index: Array, sizes: tuple[int, ...]) -> Ragged:
-    return take_checked(x, levels, index, sizes, ~jnp.all(within(index, len(levels[0]) - 1)))
+    return take_checked(x, levels, index, sizes, any_set(~within(index, len(levels[0]) - 1)))
 
 
 def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
@@ -91,14 +91,14 @@ def repeat(
     times, lengths = checks.concrete(counts), nesting.host_lengths([offsets])
     copies = slots = None
     if times is not None:
-        times = np.broadcast_to(times, len(r)).astype(np.int64)
+        times = np.zeros(len(offsets) - 1, np.int64) + times
         copies, slots = times.sum(), None if lengths is None else times @ lengths
     batch = checks.fit(copies, num_sequences, "num_sequences", "sequences")
     return _repeat(values, offsets, counts, checks.fit(slots, capacity, "capacity"), batch)
 
 
 def _any_invalid(xs: Sequence[Array], levels: Sequence[Levels]) -> Array:
-    return ~jnp.all(jnp.stack(list(map(offset_math.all_valid, levels, map(len, xs)))))
+    return ~fold(jnp.logical_and, list(map(offset_math.all_valid, levels, map(len, xs))))
 
 
 @jit()

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxseq._core import checks, dtypes, nesting, rows
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, put_rows, where_rows, within
+from jaxseq._core.arrays import any_set, iota, put_rows, where_rows, within
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged, as_values, unpack
 from jaxseq._core.transforms import jit
@@ -40,7 +40,7 @@ def from_lengths(values: Values | Ragged, lengths: Values) -> Ragged:
         raise ValueError(
             f"lengths add up to {offsets[-1]}, past the capacity: values has {len(slots)} slots."
         )
-    return Ragged(slots, offsets)
+    return Ragged.unchecked(slots, checks.on_device(offsets.astype(np.int32)))
 
 
 @jit(2)
@@ -48,7 +48,7 @@ def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
     batch, width = x.shape[:2]
     kept = iota(batch) * width, jnp.minimum(lengths, width)
     flat = x.reshape(batch * width, *x.shape[2:])
-    return Ragged.unchecked(*runs.pack(flat, kept, capacity, jnp.any(lengths > width)))
+    return Ragged.unchecked(*runs.pack(flat, kept, capacity, any_set(lengths > width)))
 
 
 def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> Ragged:
@@ -153,12 +153,11 @@ def _check_ids(values: Any, ids: Any, name: str, num_sequences: Any) -> tuple[An
 
 @jit(1, 2)
 def _offsets_from_ids(ids: Array, batch: int, ordered: bool) -> Array:
-    bad = ~jnp.all(within(ids, batch + 1))
+    bad = ~within(ids, batch + 1)
     if ordered:
-        bad |= jnp.any(ids[1:] < ids[:-1])
-    return offset_math.from_lengths(
-        put_rows(jnp.zeros(batch, jnp.int32), ids, 1, "add"), len(ids), bad
-    )
+        bad |= ids < jnp.pad(ids, (1, 0))[:-1]
+    lengths = put_rows(jnp.zeros(batch, jnp.int32), ids, 1, "add")
+    return offset_math.from_lengths(lengths, len(ids), any_set(bad))
 
 
 def from_segment_ids(values: Values | Ragged, ids: Values, num_sequences: int) -> Ragged:
@@ -183,7 +182,8 @@ def from_segment_ids(values: Values | Ragged, ids: Values, num_sequences: int) -
             f"ids must be sorted, but go from {host[at]} to {host[at + 1]} at index {at + 1}. "
             "Use group_by for unsorted keys."
         )
-    return Ragged(slots, np.searchsorted(host, np.arange(batch + 1, dtype=np.int32)))
+    offsets = host.searchsorted(np.arange(batch + 1, dtype=np.int32))
+    return Ragged.unchecked(slots, checks.on_device(offsets.astype(np.int32)))
 
 
 @jit(3)

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from jaxseq._core import dtypes, nesting, prefix, program, slotwise
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import where_rows
+from jaxseq._core.primitives import linear
 from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._core.transforms import linear, vary_like
+from jaxseq._core.transforms import vary_like
 
 
 def _running_sum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
-    sums = prefix.inclusive(lax.add, dtypes.widen(x), offsets, reverse).astype(x.dtype)
+    sums = prefix.running_sum(dtypes.widen(x), offsets, reverse).astype(x.dtype)
     if exclusive:
         return prefix.shift(sums, offsets, 0, reverse)
     return where_rows(offset_math.used(offsets, len(x)), sums)
@@ -56,6 +57,10 @@ def _associative_scan(xs: Any, offsets: Array, combine: program.Program, *, reve
     return jax.tree.map(lambda y, x: where_rows(used, y.astype(x.dtype)), result, xs)
 
 
+def _widened_row(array_type: Any) -> Any:
+    return program.row_type(array_type).update(dtype=dtypes.accumulator(array_type.dtype))
+
+
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, *, reverse: bool = False) -> Any:
     """`lax.associative_scan` within each sequence, in parallel.
 
@@ -80,9 +85,6 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, *, reverse: bool
     """
     xs, levels = nesting.unpack_tree(elems, "elems")
 
-    def widened_row(array_type: Any) -> Any:
-        return program.row_type(array_type).update(dtype=dtypes.accumulator(array_type.dtype))
-
     def on_rows(a: Any, b: Any) -> Any:
         pair = jax.tree.map(lambda x: x[None], (a, b))
         result = jax.tree.map(dtypes.widen, fn(*pair))
@@ -90,5 +92,5 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, *, reverse: bool
         leaves = [x[0] for x in jax.tree.leaves(result)]
         return vary_like(jax.tree.unflatten(jax.tree.structure(a), leaves), a)
 
-    combine, (xs, _) = program.trace_loop(on_rows, (xs, xs), levels, retype=widened_row)
+    combine, (xs, _) = program.trace_loop(on_rows, (xs, xs), levels, retype=_widened_row)
     return _associative_scan(xs, levels, combine, reverse=bool(reverse))

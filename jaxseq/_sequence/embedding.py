@@ -13,9 +13,10 @@ from jaxseq._core import checks, dtypes, nesting, rows, tiles
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import per_row, stored, take_rows, where_rows, within
 from jaxseq._core.checks import Values
+from jaxseq._core.primitives import linear
 from jaxseq._core.ragged import Ragged, unpack_together
-from jaxseq._core.transforms import jit, linear, max_over_vmap, vary_like
-from jaxseq._sequence.reduce import Pooled, comparable, first_reaching, normalise, result_dtype
+from jaxseq._core.transforms import jit, vary_like
+from jaxseq._sequence.reduce import Pooled, comparable, normalise, result_dtype, slot_if_reached
 
 _MODES = ("sum", "mean", "average", "sqrt", "max", "min")
 _SKIP = -1  # Stands, below, for every id that adds nothing: padding, the tail, out of range.
@@ -39,7 +40,7 @@ def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offset
     @jit()
     def kernel(table: Array, ids: Array, offsets: Array) -> Array:
         # Without padding, only bags that end up NaN hold an id to skip, and the test is saved.
-        return tiles.reduce(
+        return tiles.by_tiles(
             monoid, ids, offsets, _lookup(table), eligible=_counts if padded else None
         )
 
@@ -48,7 +49,7 @@ def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offset
 
 def _count(flags: Array, offsets: Array) -> Array:
     """How many of each sequence's slots are flagged."""
-    return offset_math.lengths(take_rows(offset_math.count_before(flags), offsets))
+    return tiles.reduce(tiles.ADD, flags.astype(jnp.int32), offsets)
 
 
 def _sum(padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
@@ -67,7 +68,7 @@ def _weighted_kernel(table: Array, weights: Array, ids: Array, offsets: Array) -
         found = _lookup(table)(slot[0], index, context)
         return found * per_row(slot[1], found.ndim)
 
-    return tiles.reduce(
+    return tiles.by_tiles(
         tiles.ADD, (ids, weights), offsets, term, eligible=lambda slot: _counts(slot[0])
     )
 
@@ -99,8 +100,11 @@ def _extreme_jvp(
 ) -> tuple[Array, Array]:
     table, ids, offsets = primals
     result = _extreme(monoid, padded, table, ids, offsets)
-    extreme, lookup = lax.stop_gradient(result), _lookup(lax.stop_gradient(table))
-    slot = first_reaching(extreme, ids, offsets, lookup, eligible=_counts)
+
+    def term(ids: Array, index: Array, extreme: Array) -> Array:
+        return slot_if_reached(take_rows(lax.stop_gradient(table), ids), index, extreme)
+
+    slot = tiles.by_tiles(tiles.MIN, ids, offsets, term, lax.stop_gradient(result), _counts)
     winner = where_rows(within(slot, len(ids)), take_rows(ids, slot), _SKIP)
     width = math.prod(table.shape[1:])
     columns = dtypes.widen(tangents[0]).reshape(len(table), width)
@@ -134,9 +138,7 @@ def _embedding_bag(
     else:
         weights = stored(where_rows(_counts(ids), dtypes.widen(weights.astype(dtype))))
         result = _weighted_sum(*vary_like((table, weights, ids, offsets)))
-    none = vary_like(jnp.zeros_like(counts), ids)
-    strays = lax.cond(max_over_vmap(jnp.any(stray)), lambda: _count(stray, offsets), lambda: none)
-    return where_rows(strays == 0, result.astype(dtype), dtypes.missing(dtype))
+    return where_rows(_count(stray, offsets) == 0, result.astype(dtype), dtypes.missing(dtype))
 
 
 def embedding_bag(

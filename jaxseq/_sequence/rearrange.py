@@ -10,11 +10,12 @@ from jax import Array
 
 from jaxseq._core import checks, dtypes, nesting, rows
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, per_row, put_rows, take_rows, where_rows, within
+from jaxseq._core.arrays import any_set, iota, per_row, put_rows, take_rows, where_rows, within
 from jaxseq._core.checks import Values
 from jaxseq._core.nesting import Levels
+from jaxseq._core.primitives import linear
 from jaxseq._core.ragged import Ragged, common_levels, nest, unpack, unpack_together
-from jaxseq._core.transforms import jit, linear
+from jaxseq._core.transforms import jit
 from jaxseq._sequence import runs
 
 
@@ -48,7 +49,7 @@ def _slice(
         bad |= length > lengths - start
     skipped = jnp.clip(start, 0, lengths)
     kept = offsets[:-1] + skipped, jnp.clip(length, 0, lengths - skipped)
-    return runs.pack(x, kept, len(x), jnp.any(bad & offset_math.innermost_in_use(levels)))
+    return runs.pack(x, kept, len(x), any_set(bad & offset_math.innermost_in_use(levels)))
 
 
 def slice(
@@ -69,13 +70,10 @@ def slice(
     values, own_levels = unpack(r, "r")
     start, levels = nesting.counts_per_sequence(start, own_levels, "start")
     length, levels = nesting.counts_per_sequence(length, levels, "length")
-    first, count, lengths = (
-        checks.concrete(start),
-        checks.concrete(length),
-        nesting.host_lengths(levels),
-    )
-    if not clip and first is not None and count is not None and lengths is not None:
-        ends = np.broadcast_to(first.astype(np.int64) + count, len(levels[-1]) - 1)[: len(lengths)]
+    first, count = checks.concrete(start), checks.concrete(length)
+    lengths = None if clip else nesting.host_lengths(levels)
+    if first is not None and count is not None and lengths is not None:
+        ends = (np.zeros(len(levels[-1]) - 1, np.int64) + first + count)[: len(lengths)]
         if (ends > lengths).any():
             at = int((ends > lengths).argmax())
             raise ValueError(
@@ -192,7 +190,7 @@ def filter(r: Ragged, keep: Values | Ragged) -> Ragged:
 def _reshape(x: Array, offsets: Array, *, width: int) -> tuple[Array, Array]:
     row_size, capacity = math.prod(x.shape[1:]), x.size // width
     flat = where_rows(offset_math.used(offsets, len(x)), x).reshape(-1)
-    bad = jnp.any(offsets * row_size % width != 0)
+    bad = any_set(offsets * row_size % width != 0)
     offsets = offset_math.invalidate(offsets * row_size // width, bad, capacity)
     return flat[: capacity * width].reshape(capacity, width), offsets
 

@@ -1,7 +1,6 @@
 """Pooling: one result for each sequence."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,21 +44,15 @@ def comparable(x: Array) -> Array:
     return x.astype(jnp.int32) if x.dtype == bool else dtypes.widen(x)
 
 
-def first_reaching(
-    extreme: Array,
-    slots: Any,
-    offsets: Array,
-    term: tiles.Term,
-    eligible: Callable[[Any], Array] | None = None,
-) -> Array:
-    """The first slot of each sequence whose `term` is `extreme` or NaN; out of range if none."""
+def slot_if_reached(x: Array, index: Array, extreme: Array) -> Array:
+    """A term whose minimum is the first slot that holds `extreme` or NaN; out of range if none."""
+    x = comparable(x)
+    return jnp.where((x == extreme) | (x != x), per_row(index, x.ndim), checks.MAX_SIZE + 1)
 
-    def slot_if_reached(slot_rows: Any, index: Array, extreme: Array) -> Array:
-        x = term(slot_rows, index, None)
-        reached = (x == extreme) | (x != x)
-        return jnp.where(reached, per_row(index, x.ndim), checks.MAX_SIZE + 1)
 
-    return tiles.reduce(tiles.MIN, slots, offsets, slot_if_reached, extreme, eligible)
+def _first_reaching(extreme: Array, x: Array, offsets: Array) -> Array:
+    x, extreme = lax.stop_gradient((x, comparable(extreme)))
+    return tiles.reduce(tiles.MIN, x, offsets, slot_if_reached, extreme)
 
 
 def _as_is(x: Array, index: Array, context: Any) -> Array:
@@ -90,7 +83,7 @@ def _extreme_with_gradient(x: Array, offsets: Array, largest: bool) -> Array:
 def _extreme_jvp(largest: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, offsets = primals
     result = _extreme_with_gradient(x, offsets, largest)
-    winner = first_reaching(*lax.stop_gradient((comparable(result), x)), offsets, _as_is)
+    winner = _first_reaching(result, x, offsets)
     return result, rows.gather_each_feature(tangents[0], winner)
 
 
@@ -258,7 +251,7 @@ def all(r: Ragged) -> Pooled:
 
 @nesting.per_sequence
 def _arg_extreme(x: Array, offsets: Array, *, largest: bool) -> Array:
-    slot = first_reaching(extreme(x, offsets, largest), lax.stop_gradient(x), offsets, _as_is)
+    slot = _first_reaching(extreme(x, offsets, largest), x, offsets)
     return or_empty(slot - per_row(offsets[:-1], slot.ndim), offsets, -1)
 
 

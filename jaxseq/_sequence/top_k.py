@@ -47,7 +47,7 @@ def _one_by_one(keys: Array, offsets: Array, cuts: Array, k: int, capacity: int)
     batch, lowest = len(offsets) - 1, dtypes.limits(keys.dtype)[0]
     width = min(1 << max(math.isqrt(len(keys) // batch).bit_length() - 1, 0), 16)
     count, place = len(keys) // width + batch, iota(width)[None]
-    first_tile = offset_math.from_lengths(-(-offset_math.lengths(offsets) // width), count)
+    first_tile = offset_math.count_before(-(-offset_math.lengths(offsets) // width))
     owner = offset_math.segment_ids(first_tile, count)
     starts = take_rows(offsets, owner) + (iota(count) - take_rows(first_tile, owner)) * width
     sizes = jnp.clip(take_rows(offsets[1:], owner) - starts, 0, width)
@@ -117,7 +117,7 @@ def _choose(x: Array, offsets: Array, k: int, largest: bool) -> tuple[Array, Arr
     """The slots of each sequence's top k, in order (-1 in the tail), and their offsets."""
     k, batch = min(k, len(x)), len(offsets) - 1
     capacity = min(len(x), batch * k)
-    cuts = offset_math.from_lengths(jnp.minimum(offset_math.lengths(offsets), k), capacity)
+    cuts = offset_math.count_before(jnp.clip(offset_math.lengths(offsets), 0, k))
     keys = order_key(x, flip=not largest)
     if capacity == 0 or x.size == 0:
         slots = jnp.zeros((capacity, *x.shape[1:]), jnp.int32)
