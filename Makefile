@@ -5,6 +5,9 @@ VENV ?= .venv$(if $(filter-out python3,$(PYTHON)),-$(shell $(PYTHON) -c 'import 
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 
+# Only the modules that get imported are compiled, on first use, so keep their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-core lint bench docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
@@ -37,7 +40,7 @@ dist: $(VENV)/.has-dist
 	$(BIN)/python -m build
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$*]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[$*]'
 	touch $@
 
 $(BIN)/python:

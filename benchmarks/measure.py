@@ -47,6 +47,12 @@ def compiled(fn, *args):
     return lambda: executable(*args), seconds, scratch
 
 
+def compile_seconds(fn, *args):
+    """The time to compile `fn` from empty caches."""
+    jax.clear_caches()
+    return compiled(fn, *args)[1]
+
+
 def first_array(result):
     x = jax.tree.leaves(result)[0]
     return np.asarray(x.detach().double().cpu() if isinstance(x, torch.Tensor) else x, np.float64)
@@ -90,7 +96,7 @@ def run_workload(workload, rates):
         "ratio": times["jaxseq"] / times[peer],
         "must": workload.must,
         "floor_ms": 1e3 * max(case.bytes / rates[0], case.flops / rates[1]),
-        "compile_s": seconds,
+        "compile_s": min(seconds, compile_seconds(case.jaxseq, *case.args)),
         "trace_s": first_call - seconds,
         "scratch_mb": scratch,
     }

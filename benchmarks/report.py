@@ -43,15 +43,16 @@ def summary(results):
 
 
 def usability_table(results):
-    keys = ("vmap_ratio", "eager_overhead_us", "growth_at_10x")
-    header = (
-        "| op | vmap / one by one | eager overhead, µs | time at 10 times the size |\n"
-        + "| --- " * 4
-        + "|"
-    )
-    return "\n".join(
-        [header, *(f"| {r['name']} | {' | '.join(number(r[k]) for k in keys)} |" for r in results)]
-    )
+    columns = {
+        "compile_s": "compile s",
+        "vmap_ratio": "vmap / one by one",
+        "eager_overhead_us": "eager overhead, µs",
+        "growth_at_10x": "time at 10 times the size",
+        "growth_without_faults": "the same without page faults",
+    }
+    header = f"| op | {' | '.join(columns.values())} |\n" + "| --- " * (len(columns) + 1) + "|"
+    rows = (f"| {r['name']} | {' | '.join(number(r[key]) for key in columns)} |" for r in results)
+    return "\n".join([header, *rows])
 
 
 def chart(results, path):

@@ -1,45 +1,57 @@
 """Costs beside raw speed: vmap, eager dispatch, growth with size, and the batcher."""
 
+import os
+from multiprocessing import get_context
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from benchmarks.measure import best_ms, compiled, race
+from benchmarks.measure import best_ms, compile_seconds, compiled, race
 from benchmarks.workload import make_lengths, normal
 
-
-def batch(shape, count, total, row, seed=0):
-    return js.from_lengths(normal(total, *row, seed=seed), make_lengths(shape, count, total, seed))
+SMALL = 4, 32  # Sequences and slots.
 
 
 def ops():
     """Name, function, and the benchmark size: sequences, slots and trailing shape."""
     params = js.GRUParams.init(jax.random.key(0), 64, 64)
-    table = jnp.asarray(normal(10_000, 64))
+    table, kernel = jnp.asarray(normal(10_000, 64)), jnp.asarray(normal(16, 16) / 4)
+    zeros = {count: jnp.zeros((count, 16)) for count in (SMALL[0], 256, 2560)}
 
     def gru_gradient(r):
         return jax.grad(lambda p: js.gru(p, r)[0].sum())(params)
 
+    def scan(r):
+        return js.scan(lambda h, x: (jnp.tanh(h @ kernel + x),) * 2, zeros[len(r)], r)
+
+    rows, scalars = (4096, 2**18, (16,)), (4096, 2**20, ())
     return [
-        ("sum", js.sum, (4096, 2**18, (16,))),
-        ("max", js.max, (4096, 2**18, (16,))),
-        ("softmax", js.softmax, (4096, 2**20, ())),
-        ("cumsum", js.cumsum, (4096, 2**20, ())),
-        ("top_k", lambda r: js.top_k(r, 10), (4096, 2**20, ())),
+        ("sum", js.sum, rows),
+        ("max", js.max, rows),
+        ("var", js.var, rows),
+        ("softmax", js.softmax, scalars),
+        ("cumsum", js.cumsum, scalars),
+        ("associative_scan", lambda r: js.associative_scan(jnp.maximum, r), scalars),
+        ("map", lambda r: r.map(lambda x: jnp.tanh(x @ kernel)), rows),
+        ("top_k", lambda r: js.top_k(r, 10), scalars),
         ("sort", js.sort, (1024, 2**18, ())),
-        ("reverse", js.reverse, (4096, 2**18, (16,))),
+        ("reverse", js.reverse, rows),
+        ("slice", lambda r: js.slice(r, 1, length=50, clip=True), rows),
         ("embedding_bag", lambda r: js.embedding_bag(table, r), (4096, 2**18, None)),
+        ("scan", scan, (256, 2**14, (16,))),
         ("gru", lambda r: js.gru(params, r), (32, 6400, (64,))),
         ("gru gradient", gru_gradient, (32, 6400, (64,))),
     ]
 
 
 def sample(shape, count, total, row, seed=0):
-    r = batch(shape, count, total, row or (), seed)
-    if row is None:
-        return r.with_values(np.random.default_rng(seed).integers(0, 10_000, total))
-    return r
+    """A batch of floats or, if `row` is None, of ids."""
+    ids = np.random.default_rng(seed).integers(0, 10_000, total)
+    values = ids if row is None else normal(total, *row, seed=seed)
+    return js.from_lengths(values, make_lengths(shape, count, total, seed))
 
 
 def vmap_ratio(fn, count, total, row, copies=4):
@@ -53,28 +65,40 @@ def vmap_ratio(fn, count, total, row, copies=4):
 
 
 def eager_overhead_us(fn, row):
-    r, jitted = sample("log-normal", 4, 32, row), jax.jit(fn)
-    times = race({"eager": lambda: fn(r), "jit": lambda: jitted(r)}, rounds=3, repeats=200)
+    r, jitted = sample("log-normal", *SMALL, row), jax.jit(fn)
+    times = race({"eager": lambda: fn(r), "jit": lambda: jitted(r)}, rounds=10, repeats=200)
     return 1e3 * (times["eager"] - times["jit"])
 
 
-def growth(fn, count, total, row):
+def growth(index):
     """The time on ten times the data over the time on the benchmark size, with one giant."""
-    small, large = (
-        best_ms(compiled(fn, sample("giant", count * n, total * n, row))[0]) for n in (1, 10)
-    )
-    return large / small
+    _, fn, (count, total, row) = ops()[index]
+    calls = {n: compiled(fn, sample("giant", count * n, total * n, row))[0] for n in (1, 10)}
+    times = race(calls)
+    return times[10] / times[1]
 
 
 def run_ops(pattern):
-    for name, fn, size in ops():
-        if pattern.search(f"usability {name}"):
-            yield {
-                "name": name,
-                "vmap_ratio": vmap_ratio(fn, *size),
-                "eager_overhead_us": None if "gradient" in name else eager_overhead_us(fn, size[2]),
-                "growth_at_10x": growth(fn, *size),
-            }
+    chosen = {i: op for i, op in enumerate(ops()) if pattern.search(f"usability {op[0]}")}
+    if not chosen:
+        return
+    # glibc returns a buffer of over 32 MB to the system, so only the larger size pays page faults.
+    keep_memory = {
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(2**40),
+        "MALLOC_ARENA_MAX": "1",
+    }
+    with mock.patch.dict(os.environ, keep_memory), get_context("spawn").Pool(1) as process:
+        without_faults = dict(zip(chosen, process.map(growth, chosen), strict=True))
+    for index, (name, fn, size) in chosen.items():
+        yield {
+            "name": name,
+            "compile_s": min(compile_seconds(fn, sample("log-normal", *size)) for _ in range(2)),
+            "vmap_ratio": vmap_ratio(fn, *size),
+            "eager_overhead_us": None if "gradient" in name else eager_overhead_us(fn, size[2]),
+            "growth_at_10x": growth(index),
+            "growth_without_faults": without_faults[index],
+        }
 
 
 def batcher_rates():

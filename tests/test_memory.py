@@ -1,6 +1,9 @@
-"""Scratch memory, as XLA plans it. Offsets are data, so this holds however skewed they are."""
+"""Memory and loops, as XLA plans them. Offsets are data, so this holds however skewed they are."""
+
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -89,3 +92,40 @@ def test_scan_does_not_store_carries_going_forward():
         return js.scan(lambda c, x: (c * x, c.sum()), init, r)
 
     assert scratch(run, shaped(8, 1000), batch(8, 15_000)) <= 15_000 * 1000 * 4 / 20
+
+
+def computations(fn, *args):
+    text = optimized(fn).lower(*args).compile().as_text()
+    return dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.MULTILINE | re.DOTALL))
+
+
+def assert_steps_touch_little(program, elements):
+    """Fails if a step of a loop makes a large array, other than by updating one in place."""
+    bodies = re.findall(r"body=%([\w.-]+)", "".join(program.values()))
+    assert bodies
+    for line in "".join(program[body] for body in bodies).splitlines():
+        made = re.search(r"= \w+\[([\d,]+)\]\S* (copy|fusion)\((?:.*calls=%([\w.-]+))?", line)
+        if made and np.prod(list(map(int, made[1].split(",")))) >= elements:
+            assert re.search(r" (dynamic-update-slice|scatter)\(", program.get(made[3], "")), line
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU runs these loops.")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8"])
+def test_serial_kernels_are_compiled_whole_and_work_in_place(dtype):
+    def run(r):
+        return js.sum(r), js.argmax(r), js.cumsum(r), js.reverse(r), js.filter(r, r > 0)
+
+    with jax.enable_x64(dtype == "float64"):
+        program = computations(run, batch(1000, 2**17, dtype=dtype))
+    text = "".join(program.values())
+    assert text.count(" while(") == text.count('xla_cpu_small_call="true"')
+    assert_steps_touch_little(program, 1000)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2, "float32"), (256, "bfloat16")])
+def test_a_recurrent_step_does_not_grow_with_the_batch(size, dtype):
+    def run(init, r):
+        return js.scan(lambda c, x: (jnp.tanh(c + x), c), init, r)
+
+    args = shaped(5000, size, dtype=dtype), batch(5000, 40_000, size, dtype=dtype)
+    assert_steps_touch_little(computations(run, *args), 5000 * size)

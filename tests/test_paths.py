@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
+from jaxseq._core import primitives
 from tests.support import (
     assert_close,
     assert_rows,
@@ -62,16 +63,80 @@ def test_tiles_of_every_width(count, total, row, unoptimized):
 
 
 @pytest.mark.parametrize(
-    "total", [1, 16, 17, 32, 33, 1024, 1025, 2**15, 2**15 + 1, 140_001, 2**20 + 33]
+    "total", [1, 64, 65, 128, 129, 575, 576, 4096, 4097, 2**14, 2**14 + 1, 2**21 + 33]
 )
 def test_ids_and_scans_at_every_depth(total, unoptimized):
     r = js.from_lengths(np.abs(normal(total)), np.insert(skewed(7, total), [0, 3], 0))
-    ids, back, products = jax.jit(
-        lambda r: (r.segment_ids, js.cumsum(r, reverse=True), js.associative_scan(jnp.maximum, r))
-    )(r)
+    way = -1 if total % 2 else 1
+
+    def run(r):
+        sums = js.cumsum(r, reverse=way < 0), js.associative_scan(jnp.add, r, reverse=way < 0)
+        return r.segment_ids, r.positions, sums
+
+    ids, positions, sums = jax.jit(run)(r)
     assert_close(ids, np.arange(9).repeat(np.diff(r.offsets)))
-    assert_rows(back, [s[::-1].cumsum(0, np.float64)[::-1] for s in rows(r)])
-    assert_rows(products, [np.maximum.accumulate(s) for s in rows(r)], 0)
+    assert_close(positions, np.arange(total) - np.asarray(r.offsets)[ids])
+    for got in sums:
+        assert_rows(got, [s[::way].cumsum(0, np.float64)[::way] for s in rows(r)])
+
+
+@pytest.mark.parametrize("value", [0.1, 1 / 3, 1.9999])
+def test_a_scan_in_the_widest_blocks_does_not_drift(value, unoptimized):
+    r = js.from_lengths(np.full(128**3, value, np.float32), [128**3])
+    expected = np.arange(1, 128**3 + 1) * np.float64(np.float32(value))
+    np.testing.assert_allclose(js.associative_scan(jnp.add, r).values, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [16, 17, 4096, 4097])
+def test_offsets_from_traced_lengths(count, unoptimized):
+    lengths = skewed(count, 50)
+    r = jax.jit(js.from_lengths)(np.zeros(50), lengths)
+    assert_close(r.offsets, offsets_of(lengths))
+
+
+@pytest.mark.parametrize(
+    ("count", "capacity", "dtype"),
+    [
+        *((*size, "float32") for size in [(3, 127), (3, 128), (9, 143), (9, 144)]),
+        *((6, 5001, dtype) for dtype in ["float32", "bfloat16", "float64", "int8", "uint64"]),
+    ],
+)
+def test_reductions_of_scalars(count, capacity, dtype, unoptimized):
+    """With a tail and without, where the last window has to step back."""
+    x = awkward_values(capacity, jnp.dtype(dtype))
+    run = jax.jit(lambda r: (js.sum(r), js.max(r), js.argmin(r), js.all(r)))
+    for seed, values in enumerate([x, x[::-1], np.resize(x[np.isfinite(x)], capacity)]):
+        with jax.enable_x64(dtype.endswith("64")):
+            r = js.from_lengths(values, skewed(count, capacity - 7 * (seed == 1), seed))
+            sums, peaks, places, truths = run(r)
+        seqs = [s.astype(np.float64) if s.dtype.kind not in "iu" else s for s in rows(r)]
+        with np.errstate(invalid="ignore"):
+            assert_rows(sums, [s.sum() for s in seqs], 2**-8 if dtype == "bfloat16" else 1e-6)
+        assert_rows(peaks, [s.max() if len(s) else 0 for s in seqs], 0)
+        assert_rows(places, [s.argmin() if len(s) else -1 for s in seqs])
+        assert_rows(truths, [s.all() for s in seqs])
+
+
+@pytest.mark.parametrize("offsets", [[0, 90, 500, 500], [0, 150, 20, 200], [5, -9, 2**31 - 1, 3]])
+def test_loops_end_on_invalid_offsets(offsets, unoptimized):
+    run = jax.jit(lambda r: (js.sum(r), js.softmax(r), js.cumsum(r), js.top_k(r, 2).values))
+    sums, *batches = run(js.Ragged.unchecked(np.ones(200, np.float32), np.int32(offsets)))
+    assert_close(sums, [90 if offsets[1] == 90 else np.nan, np.nan, np.nan])
+    assert not any(map(js.is_valid, batches))
+
+
+@pytest.mark.parametrize("width", [47, 48, 64, 65])
+def test_gathered_rows_keep_their_bits(width, unoptimized):
+    x, index = awkward_values((9, width), jnp.dtype("float32")), np.array([8, -1, 0, 9, 0])
+
+    def run(x, fill):
+        return js.gather(x, index, fill=fill)
+
+    for fill in np.float32([-0.0, 1.5, np.nan]):
+        expected = np.where((index % 10 < 9)[:, None], x[index % 9], fill)
+        assert np.asarray(jax.jit(run)(x, fill)).tobytes() == expected.tobytes()
+    grads = jax.jit(jax.grad(lambda *args: run(*args).sum(), (0, 1)))(x, 0.0)
+    assert_trees_close(grads, (np.bincount([8, 0, 0])[:, None] * np.ones(width), 2 * width))
 
 
 @pytest.mark.parametrize("row", [(), (7,), (8,), (512,)], ids=str)
@@ -91,6 +156,7 @@ def plain_xla(monkeypatch):
     """Runs the branches that accelerators take."""
     jax.clear_caches()
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
+    monkeypatch.setattr(primitives, "_may_be_partitioned", lambda module: True)
     yield
     jax.clear_caches()
 
@@ -99,6 +165,9 @@ def test_the_branches_for_accelerators(plain_xla, unoptimized):
     test_scatter_add_with_hot_and_cold_rows(20_000, (), None)
     test_scatter_add_with_hot_and_cold_rows(20_000, (512,), None)
     test_dense_top_k(700, 5, "float32", None)
+    test_reductions_of_scalars(6, 5001, "float32", None)
+    test_ids_and_scans_at_every_depth(4097, None)
+    test_offsets_from_traced_lengths(17, None)
     test_ragged_sort([40, 0, 3], (2,), "float32", None)
     r = random_batch(skewed(40, 300))
     assert_rows(
@@ -185,6 +254,7 @@ def hot_gather(r):
 LARGE_OPS = {
     "softmax": js.softmax,
     "max": js.max,
+    "associative_scan": lambda r: js.associative_scan(jnp.maximum, r),
     "cumsum": js.cumsum,
     "sort": js.sort,
     "top_k": lambda r: js.top_k(r, 70).values,

@@ -28,7 +28,7 @@ gather crop paste
 @st.composite
 def batches(draw, longest=40, dtypes=("float32",), special=False):
     """Shapes come from a short list, as each one costs a compilation."""
-    count, capacity, row = draw(st.sampled_from([(5, 67, ()), (9, 20, (2,))]))
+    count, capacity, row = draw(st.sampled_from([(5, 131, ()), (9, 20, (2,))]))
     lengths = draw(st.lists(st.integers(0, longest), min_size=count, max_size=count))
     dtype, rng = draw(st.sampled_from(dtypes)), np.random.default_rng(draw(st.integers(0, 2**32)))
     offsets = np.minimum(offsets_of(lengths), capacity)

@@ -93,8 +93,9 @@ def test_linen_modules_initialise_inside_map_and_scan(transform):
     assert_close(transform(Encoder().apply)(variables, BATCH), expected)
 
 
-def test_scan_takes_pytrees_with_integers_and_keys():
-    x = ragged([[1, 2, 3], [], [4]], tail=[np.nan])
+@pytest.mark.parametrize("tail", [1, 40_000], ids=["one loop", "a loop for each width"])
+def test_scan_takes_pytrees_with_integers_and_keys(tail):
+    x = ragged([[1, 2, 3], [], [4]], tail=[np.nan] * tail)
     xs = {"x": x, "skip": x == 2}
 
     def run(scale):
@@ -146,13 +147,18 @@ def test_a_cell_that_is_singular_off_the_data_has_finite_gradients():
     assert jax.grad(loss)(1.0, ragged([[], []], tail=[0, 1, 0, 1])) == 0
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("batch", [1, 5, 6, 9, 40, 129, 1100])
-def test_every_lane_width_visits_every_slot_in_order(batch, reverse):
+@pytest.mark.parametrize(
+    ("batch", "size", "reverse"),
+    [
+        *((batch, 1, reverse) for batch in (1, 5, 6, 300) for reverse in (False, True)),
+        *((40, size, size % 2 == 1) for size in (31, 32, 68, 69, 256)),
+        (600, 256, True),
+    ],
+)
+def test_every_lane_width_visits_every_slot_in_order(batch, size, reverse):
     rng, capacity = np.random.default_rng(batch), 12 * batch
-    run = jax.jit(
-        lambda r: js.scan(lambda c, x: (3 * c + x, c), jnp.arange(batch), r, reverse=reverse)
-    )
+    init = np.arange(batch)[:, None].repeat(size, 1)
+    run = jax.jit(lambda r: js.scan(lambda c, x: (3 * c + x, c[-1]), init, r, reverse=reverse))
     for longest in (0, 2, 5, batch // 2, batch, 4 * batch):
         lengths = rng.integers(0, 6, batch) if longest else np.full(batch, 12)
         lengths[rng.integers(batch)] = longest or 12
@@ -165,8 +171,8 @@ def test_every_lane_width_visits_every_slot_in_order(batch, reverse):
                 carry = (3 * carry + int(x) + 2**31) % 2**32 - 2**31
             finals.append(carry)
             outputs.append(np.int32(ys[::-1] if reverse else ys))
-        final, ys = run(r)
-        assert final.tolist() == finals
+        final, ys = run(r.with_values(np.asarray(r.values)[:, None].repeat(size, 1)))
+        assert final.T.tolist() == [finals] * size
         assert_rows(ys, outputs)
 
 
@@ -244,6 +250,12 @@ def test_bfloat16_rounds_only_at_the_end():
     assert (h.dtype, outputs.dtype) == (jnp.bfloat16, jnp.bfloat16)
     assert_rows(outputs, [reference_layer(params, np.float64(seq))[1] for seq in rows(r)], 2**-9)
     assert jax.eval_shape(js.gru, GRU, r)[0].dtype == np.float32
+
+
+def test_scan_rounds_a_half_precision_carry_in_every_step():
+    r = js.from_lengths(np.ones(3000, np.float16), [2990, 10])
+    final, ys = js.scan(lambda c, x: (c + x, c), jnp.zeros(2, np.float16), r)
+    assert (final.dtype, ys.dtype, final.tolist()) == (np.float16, np.float16, [2048, 10])
 
 
 def test_precision_reaches_every_product():

@@ -38,8 +38,7 @@ def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged]:
 
     def op(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
         # Outside jit, so that concrete offsets stay concrete.
-        result = compiled(values, levels, *args, **static)
-        return jax.tree.map(lambda x: nest(x, levels), result)
+        return jax.tree.map(lambda x: nest(x, levels), compiled(values, levels, *args, **static))
 
     return op
 

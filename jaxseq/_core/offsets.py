@@ -14,10 +14,12 @@ from jaxseq._core.arrays import any_set, fold, iota, put_rows, take_rows, where_
 from jaxseq._core.primitives import per_platform
 from jaxseq._core.transforms import jit
 
+_FEW = 16  # Work on this many sequences fuses into one kernel.
+
 
 def running_count(counts: Array) -> Array:
     """The inclusive prefix sum of int32 counts."""
-    if len(counts) <= 16:  # Part of one fused kernel.
+    if len(counts) <= _FEW:
         return _cumsum(counts)
     return per_platform(serial.running_sum, _cumsum, counts, counts)
 
@@ -40,6 +42,11 @@ def used(offsets: Array, capacity: int) -> Array:
     return iota(capacity) < offsets[-1]
 
 
+def _is_tiny(offsets: Array, capacity: int) -> bool:
+    """Whether comparing every slot with every offset, which compiles fastest, takes no time."""
+    return len(offsets) <= _FEW + 1 and capacity <= 64
+
+
 def _ids_by_counting(offsets: Array, capacity: int) -> Array:
     return _cumsum(put_rows(jnp.zeros(capacity, jnp.int32), offsets[1:], 1, "add"))
 
@@ -52,6 +59,8 @@ def _ids_by_filling(offsets: Array, capacity: int) -> Array:
 @jit(1)
 def segment_ids(offsets: Array, capacity: int) -> Array:
     """Each slot's sequence; the number of sequences in the tail."""
+    if _is_tiny(offsets, capacity):
+        return (offsets[None, 1:] <= iota(capacity)[:, None]).sum(1, jnp.int32)
     cpu, default = (partial(ids, capacity=capacity) for ids in (_ids_by_filling, _ids_by_counting))
     return per_platform(cpu, default, jax.ShapeDtypeStruct((capacity,), jnp.int32), offsets)
 
@@ -63,7 +72,7 @@ def expand(x: Array, offsets: Array, capacity: int) -> Array:
     def by_ids(x: Array, offsets: Array) -> Array:
         return take_rows(x, segment_ids(offsets, capacity))  # type: ignore[no-any-return]
 
-    if x.ndim > 1 or len(x) == 0 or x.dtype.itemsize not in (4, 8):
+    if x.ndim > 1 or len(x) == 0 or x.dtype.itemsize not in (4, 8) or _is_tiny(offsets, capacity):
         return by_ids(x, offsets)
     like = jax.ShapeDtypeStruct((capacity,), x.dtype)
     return per_platform(partial(serial.expand, capacity=capacity), by_ids, like, x, offsets)

@@ -44,6 +44,5 @@ def highest_key(is_reached: Callable[[Array], Array], like: Array) -> Array:
         return jnp.where(is_reached(raised), raised, key), None
 
     bits = jnp.arange(8 * like.dtype.itemsize, dtype=like.dtype)
-    return lax.scan(try_bit, jnp.full_like(like, dtypes.limits(like.dtype)[0]), bits, reverse=True)[
-        0
-    ]
+    lowest = jnp.full_like(like, dtypes.limits(like.dtype)[0])
+    return lax.scan(try_bit, lowest, bits, reverse=True)[0]

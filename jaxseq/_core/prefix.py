@@ -54,15 +54,11 @@ def _scan(combine: Combine, xs: Any, depth: Array, reverse: bool) -> Any:
     def step(before: Any, column: tuple[Any, Array]) -> Any:
         return (_extend(combine, before, *column),) * 2
 
-    columns, depths = (
-        jax.tree.map(lambda x: to_columns(x, x[-1:]), xs),
-        to_columns(depth, np.int32(0)),
-    )
+    columns = jax.tree.map(lambda x: to_columns(x, x[-1:]), xs)
+    depths = to_columns(depth, np.int32(0))
     passed = (iota(width)[::-1] if reverse else iota(width))[:, None]  # Within the block.
-    start = jax.tree.map(lambda x: x[0], columns)
-    totals, result = lax.scan(
-        step, start, (columns, (depths == 0) | (passed == 0)), reverse=reverse
-    )
+    start, afresh = jax.tree.map(lambda x: x[0], columns), (depths == 0) | (passed == 0)
+    totals, result = lax.scan(step, start, (columns, afresh), reverse=reverse)
     if blocks > 1:
         totals = _scan(combine, totals, depths[0 if reverse else -1] // width, reverse)
         before = jax.tree.map(lambda x: jnp.roll(x, -1 if reverse else 1, 0), totals)

@@ -1,9 +1,9 @@
 """Kernels for CPU that walk the buffer in one plain loop.
 
 XLA compiles a loop to machine code as a whole if one step touches under 1 KB. For scalars that
-beats several parallel passes, and compiles ten times as fast. A loop that breaks the limit takes
-100 ns a step; one that makes XLA copy its buffer takes quadratic time. `tests/test_memory.py`
-looks for both.
+beats several parallel passes, and compiles several times as fast. A loop that breaks the limit
+takes up to 2 µs a step, and one that makes XLA copy its buffer takes quadratic time.
+`tests/test_memory.py` looks for both.
 """
 
 import math
@@ -64,10 +64,9 @@ def running_sum(x: Array, restarts: Array | None = None, reverse: bool = False) 
         rows, flags = slots
         sums, way = [], -1 if reverse else 1
         for j in range(unroll)[::way]:
-            before = (
-                total if flags is None else jnp.where(flags[j] > 0, jnp.zeros_like(total), total)
-            )
-            total = before + rows[j].astype(total.dtype)
+            if flags is not None:
+                total = jnp.where(flags[j] > 0, jnp.zeros_like(total), total)
+            total += rows[j].astype(total.dtype)
             sums.append(total.astype(x.dtype))
         return total, jnp.stack(sums[::way])
 
@@ -106,11 +105,8 @@ def reduce(
         empty = jnp.full(width, identity)
         lanes = lax.while_loop(lambda state: state[0] < stop, window, (start, empty))[1]
         total = combine(row_at(result, sequence), fold(combine, list(lanes)).astype(wide))
-        return (
-            sequence + (stop == end).astype(jnp.int32),
-            stop,
-            _paste(result, total[None], sequence),
-        )
+        result = _paste(result, total[None], sequence)
+        return sequence + (stop == end).astype(jnp.int32), stop, result
 
     with jax.enable_x64(True):
         start = np.int32(0), np.int32(0), jnp.full(batch, identity, wide)

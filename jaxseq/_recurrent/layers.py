@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxseq._core import checks, nesting
 from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import any_set, iota, where_rows
+from jaxseq._core.arrays import iota, where_rows
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.transforms import jit, vary_like
@@ -28,8 +28,8 @@ Stack = Sequence[Sequence[CellParams]]
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _project(kernel: Array, x: Array, used: Array, precision: Any) -> Array:
     """The inputs' share of every gate. The loop never reads the tail, so it is left as it is."""
-    # Reads `used`, as `vmap` must find this batched wherever its derivative rule is.
-    return jnp.dot(x, where_rows(any_set(used[:1]), kernel), precision=precision)
+    # XLA drops this mask. `vmap` needs it, to batch this just as it batches the derivative rule.
+    return jnp.dot(where_rows(used | True, x), kernel, precision=precision)
 
 
 def _project_jvp(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
