@@ -125,6 +125,15 @@ def test_loops_end_on_invalid_offsets(offsets, unoptimized):
     assert not any(map(js.is_valid, batches))
 
 
+@pytest.mark.parametrize("row", [(), (2,)], ids=str)
+def test_variance_of_neighbouring_floats(row, unoptimized):
+    """Their mean falls between two float32 numbers."""
+    x = np.float32(2**24 + 2 * (normal(300, *row) > 0.5))
+    r = js.from_lengths(x, [3, 200, 97])
+    assert_rows(js.var(r), [np.float64(s).var(0) for s in rows(r)])
+    assert np.isposinf(js.var(r.with_values(normal(300, *row) * 1e30))).all()
+
+
 @pytest.mark.parametrize("width", [47, 48, 64, 65])
 def test_gathered_rows_keep_their_bits(width, unoptimized):
     x, index = awkward_values((9, width), jnp.dtype("float32")), np.array([8, -1, 0, 9, 0])
@@ -254,6 +263,7 @@ def hot_gather(r):
 LARGE_OPS = {
     "softmax": js.softmax,
     "max": js.max,
+    "var": js.var,
     "associative_scan": lambda r: js.associative_scan(jnp.maximum, r),
     "cumsum": js.cumsum,
     "sort": js.sort,

@@ -47,7 +47,8 @@ def _steps(offsets: Array, widths: list[int], overhead: float) -> list[Array]:
     """For each width T if it is the cheapest, else 0."""
     total, longest = map(max_over_vmap, (offsets[-1], offset_math.lengths(offsets).max()))
     steps = [jnp.maximum(-(-total // width), longest) for width in widths]
-    costs = [n.astype(jnp.float32) * (overhead + w) for n, w in zip(steps, widths, strict=True)]
+    per_step = [width + overhead / min(width, 2) for width in widths]  # One lane scatters nothing.
+    costs = [n.astype(jnp.float32) * cost for n, cost in zip(steps, per_step, strict=True)]
     for i, j in itertools.permutations(range(len(widths)), 2):
         steps[i] = where_rows(costs[i] <= costs[j] if i < j else costs[i] < costs[j], steps[i])
     return steps

@@ -1,5 +1,8 @@
 """Statistics that centre each sequence first: softmax, logsumexp and variance."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -9,6 +12,7 @@ from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import per_row, take_rows, where_rows
 from jaxseq._core.checks import Values
 from jaxseq._core.ragged import Ragged
+from jaxseq._core.transforms import vary_like
 from jaxseq._sequence.reduce import Pooled, extreme, normalise, or_empty, unpack_real
 
 
@@ -82,13 +86,33 @@ def logsumexp(r: Ragged, *, empty: Values = -np.inf) -> Pooled:
     return _logsumexp(values, levels, _as_empty(empty, values))
 
 
-@nesting.per_sequence
-def _variance(x: Array, offsets: Array, empty: Array, *, ddof: int, root: bool) -> Array:
-    x, lengths = dtypes.as_float(x), offset_math.lengths(offsets)
+@jax.custom_jvp
+def _squared_deviations(x: Array, offsets: Array) -> Array:
+    """Each sequence's sum of squares about its mean, with no temporary of the size of `x`."""
+    lengths, first = offset_math.lengths(offsets), take_rows(x, offsets[:-1])
     # Measured from its first element, a constant sequence has a variance of exactly zero.
+    shift = tiles.reduce(tiles.ADD, x, offsets, lambda x, _, first: x - first, first)
+    shift = normalise(shift, lengths, "mean")
+    centre = first + shift
+    squares = tiles.reduce(tiles.ADD, x, offsets, lambda x, _, c: jnp.square(x - c), centre)
+    rounding = jnp.where(jnp.isinf(squares), 0, (first - centre) + shift)  # Of the centre.
+    return jnp.maximum(squares - per_row(lengths, x.ndim).astype(x.dtype) * rounding**2, 0)
+
+
+@_squared_deviations.defjvp
+def _squared_deviations_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, offsets), lengths = primals, offset_math.lengths(primals[1])
     x = _subtract(x, offsets, lax.stop_gradient(take_rows(x, offsets[:-1])), 0)
     x = _subtract(x, offsets, normalise(tiles.segment_sum(x, offsets), lengths, "mean"), 0)
-    result = normalise(tiles.segment_sum(x * x, offsets), lengths - ddof, "mean")
+    dot = where_rows(offset_math.used(offsets, len(x)), tangents[0])
+    return _squared_deviations(*primals), 2 * tiles.segment_sum(x * dot, offsets)
+
+
+@nesting.per_sequence
+def _variance(x: Array, offsets: Array, empty: Array, *, ddof: int, root: bool) -> Array:
+    lengths = offset_math.lengths(offsets)
+    squares = _squared_deviations(*vary_like((dtypes.as_float(x), offsets)))
+    result = normalise(or_empty(squares, offsets, 0), lengths - ddof, "mean")
     if root:
         flat = result == 0
         result = jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, result)))
