@@ -392,7 +392,7 @@ OPS = [
     ),
 ]
 
-HOST = "runs on the host, outside the rules on tracing; see test_data and test_container"
+HOST = "runs on the host, outside the rules on tracing; see test_batches and test_converters"
 EXEMPT = {
     **dict.fromkeys(["from_list", "to_list", "batches"], HOST),
     **dict.fromkeys(
