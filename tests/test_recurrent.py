@@ -252,6 +252,16 @@ def test_bfloat16_rounds_only_at_the_end():
     assert jax.eval_shape(js.gru, GRU, r)[0].dtype == np.float32
 
 
+def test_a_single_lane_idles_while_a_longer_batch_runs():
+    def run(lengths):
+        return js.scan(
+            lambda c, x: (c + x,) * 2, jnp.zeros(1), js.from_lengths(np.ones(4), lengths)
+        )
+
+    final, ys = jax.vmap(run)(np.array([[4], [1]]))
+    assert (final.tolist(), ys.values.tolist()) == ([[4], [1]], [[1, 2, 3, 4], [1, 0, 0, 0]])
+
+
 def test_scan_rounds_a_half_precision_carry_in_every_step():
     r = js.from_lengths(np.ones(3000, np.float16), [2990, 10])
     final, ys = js.scan(lambda c, x: (c + x, c), jnp.zeros(2, np.float16), r)
