@@ -84,11 +84,6 @@ def positions(offsets: Array, capacity: int) -> Array:
     return where_rows(used(offsets, capacity), iota(capacity) - starts)
 
 
-def boundaries(offsets: Array, capacity: int) -> Array:
-    """For each of `capacity + 1` places, whether a sequence or the tail starts there."""
-    return put_rows(jnp.zeros(capacity + 1, bool), offsets, True)
-
-
 def _is_ordered(offsets: Array) -> Array:
     return (offsets[0] == 0) & ~any_set(offsets[1:] < offsets[:-1])
 

@@ -69,10 +69,14 @@ def _scan(combine: Combine, xs: Any, depth: Array, reverse: bool) -> Any:
     )
 
 
+def _starts(offsets: Array, capacity: int, reverse: bool) -> Array:
+    """1 in the slot where a scan enters each sequence. On CPU, bytes fill faster than booleans."""
+    return put_rows(jnp.zeros(capacity, jnp.uint8), offsets - int(reverse), 1)
+
+
 def restarts(offsets: Array, capacity: int, reverse: bool) -> Array:
     """The slots at which a scan starts afresh. Every slot of the tail is one."""
-    edges = offset_math.boundaries(offsets, capacity)
-    return (edges[1:] if reverse else edges[:-1]) | ~offset_math.used(offsets, capacity)
+    return (_starts(offsets, capacity, reverse) > 0) | ~offset_math.used(offsets, capacity)
 
 
 def inclusive(combine: Combine, xs: Any, offsets: Array, reverse: bool = False) -> Any:
@@ -89,8 +93,7 @@ def running_sum(x: Array, offsets: Array, reverse: bool) -> Array:
     """`inclusive` for addition, with an unspecified tail. Not differentiable."""
 
     def in_one_pass(x: Array, offsets: Array) -> Array:
-        starts = put_rows(jnp.zeros(len(x), jnp.uint8), offsets - int(reverse), 1)
-        return serial.running_sum(x, starts, reverse)
+        return serial.running_sum(x, _starts(offsets, len(x), reverse), reverse)
 
     in_blocks = functools.partial(inclusive, lax.add, reverse=reverse)
     return per_platform(in_one_pass, in_blocks, x, x, offsets) if x.size else x

@@ -84,10 +84,9 @@ def _write(tree: Any, index: Array, rows: Any) -> Any:
         if len(index) > 1:
             return put_rows(x, index, rows)
         # Without a scatter, XLA compiles the loop of a light cell as a whole.
-        row, at = lax.select(index[0] < len(x), rows[0], row_at(x, index[0])), index[0]
-        return lax.dynamic_update_index_in_dim(  # type: ignore[no-any-return]
-            x, row, jnp.minimum(at, len(x) - 1), 0, allow_negative_indices=False
-        )
+        at = jnp.minimum(index[0], len(x) - 1)
+        row = lax.select(index[0] < len(x), rows[0], row_at(x, at))
+        return lax.dynamic_update_index_in_dim(x, row, at, 0, allow_negative_indices=False)  # type: ignore[no-any-return]
 
     return jax.tree.map(write, tree, rows)
 

@@ -13,7 +13,7 @@ from jaxseq._core import checks, dtypes, nesting, rows, tiles
 from jaxseq._core import offsets as offset_math
 from jaxseq._core.arrays import per_row, stored, take_rows, where_rows, within
 from jaxseq._core.checks import Values
-from jaxseq._core.primitives import linear
+from jaxseq._core.primitives import linear, per_platform
 from jaxseq._core.ragged import Ragged, unpack_together
 from jaxseq._core.transforms import jit, vary_like
 from jaxseq._sequence.reduce import Pooled, comparable, normalise, result_dtype, slot_if_reached
@@ -32,8 +32,7 @@ def _lookup(table: Array) -> tiles.Term:
 
 def _unmapped(kernel: Callable[..., Array], *operands: Array) -> Array:
     """On CPU a mapped lookup is stored instead of fused, so there `vmap` becomes a loop."""
-    looped = jax.custom_batching.sequential_vmap(kernel)
-    return lax.platform_dependent(*operands, cpu=looped, default=kernel)  # type: ignore[no-any-return]
+    return per_platform(kernel, kernel, jax.eval_shape(kernel, *operands), *operands)
 
 
 def _reduce(monoid: tiles.Monoid, padded: bool, table: Array, ids: Array, offsets: Array) -> Array:
