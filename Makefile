@@ -18,11 +18,12 @@ test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
 
 test-core: $(VENV)/.has-test-core
-	$(PYTEST) tests/test_golden.py tests/test_rules.py $(ARGS)
+	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-benchmarks

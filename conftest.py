@@ -1,7 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
 import gc
-import os
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,8 @@ from hypothesis import settings
 
 import jaxseq as js
 
-if jax.__version_info__ < (0, 11):
-    # The older code generator compiles twice as fast. `tests.support.optimized` undoes this.
-    os.environ["XLA_FLAGS"] = (
-        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-    )
 jax.config.update("jax_num_cpu_devices", 4)
-# Tracing is most of the rest. It makes many objects, and records where each one came from.
+# Tracing makes many objects, and records where each one came from.
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # The references assume full float32 products, which accelerators do not default to.

@@ -10,41 +10,28 @@ from jaxseq._data.torch import from_torch, to_torch
 from jaxseq._dense.box import crop, paste
 from jaxseq._dense.spread import gather, spread
 from jaxseq._dense.strided import as_strided, strided_copy
+from jaxseq._nn.convolution import conv1d
+from jaxseq._nn.embedding import embedding_bag
 from jaxseq._recurrent.cells import gru_cell, lstm_cell
 from jaxseq._recurrent.layers import gru, lstm, rnn
 from jaxseq._recurrent.params import GRUParams, LSTMParams, rnn_from_torch
 from jaxseq._recurrent.scan import scan
-from jaxseq._sequence.batchwise import concatenate, repeat, take
-from jaxseq._sequence.convert import (
-    from_lengths,
-    from_padded,
-    from_segment_ids,
-    group_by,
-    sequence_mask,
-    to_padded,
-)
+from jaxseq._sequence.argmax import argmax, argmin
+from jaxseq._sequence.broadcast import broadcast
+from jaxseq._sequence.concatenate import concatenate
 from jaxseq._sequence.cumulative import associative_scan, cumsum
-from jaxseq._sequence.embedding import embedding_bag
-from jaxseq._sequence.normalize import log_softmax, logsumexp, softmax, std, var
-from jaxseq._sequence.rearrange import filter, reshape, reverse, scatter_add, slice, take_along
-from jaxseq._sequence.reduce import (
-    all,
-    any,
-    argmax,
-    argmin,
-    broadcast,
-    first,
-    last,
-    max,
-    mean,
-    min,
-    pool,
-    prod,
-    sum,
-)
+from jaxseq._sequence.grouping import from_lengths, from_segment_ids, group_by
+from jaxseq._sequence.map import map
+from jaxseq._sequence.padding import from_padded, sequence_mask, to_padded
+from jaxseq._sequence.pool import all, any, first, last, max, mean, min, pool, prod, sum
+from jaxseq._sequence.positions import scatter_add, take_along
+from jaxseq._sequence.rearrange import filter, reshape, reverse, slice
+from jaxseq._sequence.softmax import log_softmax, logsumexp, softmax
 from jaxseq._sequence.sort import argsort, sort
+from jaxseq._sequence.take import repeat, take
 from jaxseq._sequence.top_k import TopK, kth_value, top_k
-from jaxseq._sequence.windows import conv1d, windows
+from jaxseq._sequence.variance import std, var
+from jaxseq._sequence.windows import windows
 
 __version__ = "0.1.0"
 
@@ -89,6 +76,7 @@ __all__ = [
     "logsumexp",
     "lstm",
     "lstm_cell",
+    "map",
     "max",
     "mean",
     "min",

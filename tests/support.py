@@ -10,12 +10,6 @@ import numpy as np
 import jaxseq as js
 
 
-def optimized(fn):
-    """`jax.jit` with the compiler settings that users have."""
-    old = jax.__version_info__ < (0, 11)
-    return jax.jit(fn, compiler_options={"xla_cpu_use_fusion_emitters": True} if old else None)
-
-
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
@@ -86,9 +80,12 @@ def assert_trees_close(got, expected, tolerance=1e-5):
         assert_close(a, b, tolerance)
 
 
+def values_of(result):
+    return result.flat_values if isinstance(result, js.Ragged) else result
+
+
 def total(result):
-    """The sum of a result's values."""
-    return jnp.sum(result.flat_values if isinstance(result, js.Ragged) else result)
+    return jnp.sum(values_of(result))
 
 
 def gradient(fn, r):

@@ -234,6 +234,11 @@ OPS = [
     ),
     Op("top_k", lambda r: js.top_k(r, 2).values, lambda s: sort(s, True)[:2]),
     Op(
+        "top_k of slots",
+        lambda r: js.top_k(features(r), 1, axis=-1).values,
+        lambda s: np.sort(matrix(s))[:, -1:],
+    ),
+    Op(
         "kth_value",
         lambda r: js.kth_value(r, 2, largest=False),
         pooled(lambda s, axis: sort(s)[:2][-1]),
@@ -287,6 +292,12 @@ OPS = [
         **FLAT,
     ),
     Op("Ragged map", lambda r: r.map(squash), lambda s: np.log(1 + s * s), floats=True),
+    Op(
+        "map",
+        lambda r: js.map(lambda a, b: {"y": a / (2 + jnp.cos(b))}, r, r)["y"],
+        lambda s: s / (2 + np.cos(s)),
+        floats=True,
+    ),
     Op(
         "Ragged divide",
         lambda r: 1 / (r * r + 1),
@@ -391,6 +402,9 @@ OPS = [
         **RECURRENT,
     ),
 ]
+
+OWN_ON_TPU = ["sort", "argsort", "top_k", "kth_value"]
+"""The ops that run other kernels on a TPU than on a GPU."""
 
 HOST = "runs on the host, outside the rules on tracing; see test_batches and test_converters"
 EXEMPT = {

@@ -1,1 +1,1 @@
-"""Checks, offset arithmetic, the shared kernels and the container."""
+"""The container, and how an op takes it apart and puts it together."""

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseq._core import checks, offsets
+from jaxseq._base import coerce
+from jaxseq._core.levels import validate
+from jaxseq._kernels import offsets
 
 _EDGE = 3  # Items kept at each end of a long list.
 _HTML_EDGE = 6
@@ -29,7 +31,7 @@ def _on_host(values: Any, levels: Sequence[Any]) -> tuple[np.ndarray, list[np.nd
     try:
         flat, *cuts = (np.asarray(x) for x in leaves)
         for level, capacity in zip(cuts, offsets.capacities(cuts, len(flat)), strict=True):
-            offsets.validate(np.asarray(checks.as_indices(level, "", ndim=1)), capacity, "")
+            validate(np.asarray(coerce.as_indices(level, "", ndim=1)), capacity, "")
     except (TypeError, ValueError, IndexError, RuntimeError):
         return None
     return flat, cuts

@@ -10,13 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._core import checks, dtypes, slotwise
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import slotwise
+from jaxseq._kernels.offsets import Levels
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
 def is_operand(x: Any) -> bool:
     return isinstance(x, int | float | complex | np.generic | np.ndarray | jax.Array | list | tuple)
+
+
+@functools.cache
+def cast_to(dtype: np.dtype) -> Callable[[Array], Array]:
+    return lambda x: x.astype(dtype)
 
 
 @functools.cache
@@ -44,7 +51,7 @@ def _check_rows(op: Any, operands: Sequence[Any], ragged: tuple[bool, ...]) -> N
         )
 
 
-def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: slotwise.Levels) -> Array:
+def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels) -> Array:
     """Checks the operands, which are flat values where `ragged`, and applies `op` to them."""
     values = operands[ragged.index(True)]
     if not all(ragged):
@@ -52,7 +59,8 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: slotwi
         other = operands[at]
         if type(other) is int and op is operator.pow and at == 1:
             # A static exponent is exact, and smooth at zero and negative bases.
-            return slotwise.elementwise(_power(other), (True,), [values], levels)
+            power = _power(checks.as_int32(other, "The exponent"))
+            return slotwise.elementwise(power, (True,), [values], levels)
         if type(other) is int and (dtypes.is_inexact(values.dtype) or op is operator.truediv):
             operands[at] = float(other)
         elif type(other) is int:
@@ -61,10 +69,10 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: slotwi
             if op in _COMPARISONS and not low <= other <= high:  # One answer for all values.
                 answer = _constant(op(other, 0) if at == 0 else op(0, other))
                 return slotwise.elementwise(answer, (True,), [values], levels)
-            exact = checks.cast_exactly(checks.as_numpy(other, "The operand"), dtype, "The operand")
+            exact = coerce.cast_exactly(coerce.as_numpy(other, "The operand"), dtype, "The operand")
             operands[at] = other if values.dtype == bool else exact
         elif type(other) not in (bool, float, complex):  # Python scalars stay weakly typed.
-            operands[at] = checks.as_array(other, "The operand")
+            operands[at] = coerce.as_array(other, "The operand")
     _check_rows(op, operands, ragged)
     if op is operator.matmul:
         return slotwise.matmul(ragged, operands, levels)

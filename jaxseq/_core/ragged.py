@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, SupportsIndex, TypeVar, cast, overload
 
 import jax
 import numpy as np
@@ -15,30 +14,43 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxseq._core import checks, display, dtypes, operators, program, slotwise
-from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import any_set
-from jaxseq._core.transforms import jit, vary_like
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base.coerce import Values
+from jaxseq._base.transforms import PyTree, jit
+from jaxseq._core import display, host_indexing, operators, slotwise
+from jaxseq._core import levels as level_checks
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels.offsets import Levels
+
+# The type of `values`: an array, or for nested data a `Ragged`. Python 3.11 has no defaults for
+# type variables, but every type checker brings the module that does.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    V = typing_extensions.TypeVar("V", bound="Array | Ragged[Any]", default=Array, covariant=True)
+else:
+    V = TypeVar("V", covariant=True)
+W = TypeVar("W", bound="Array | Ragged[Any]")
 
 _lengths = jit()(offset_math.lengths)
 _used = jit(1)(offset_math.used)
 _positions = jit(1)(offset_math.positions)
 
 
-def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged, Any], Ragged]:
-    def method(self: Ragged, other: Any) -> Ragged:
+def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged[V], Any], Ragged[V]]:
+    def method(self: Ragged[V], other: Any) -> Any:
         if not isinstance(other, Ragged) and not operators.is_operand(other):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return _operate(op, *((other, self) if reflected else (self, other)))
 
     return method
 
 
-def _unary(op: Any) -> Callable[[Ragged], Ragged]:
+def _unary(op: Any) -> Callable[[Ragged[V]], Ragged[V]]:
     return lambda self: _operate(op, self)
 
 
-class Ragged:
+class Ragged(Generic[V]):
     """A batch of B variable-length sequences in a buffer of N slots.
 
     Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. The slots from `offsets[-1]` on are the
@@ -47,7 +59,10 @@ class Ragged:
 
     Arithmetic, comparisons, bitwise operators and `@` work slot by slot, with a scalar, an array
     that matches the trailing axes, or a `Ragged` of equal offsets. Indexing and iteration need
-    concrete offsets.
+    concrete offsets. In `r / r.lengths` the lengths meet the last axis, and not the sequences:
+    for one value per sequence write `r / broadcast(r.lengths, r)`.
+
+    For a type checker, `Ragged` is a batch of one level and `Ragged[Ragged]` one of two.
 
     Args:
         values: `[N, ...]`, or for nested data a `Ragged` of N sequences.
@@ -62,27 +77,26 @@ class Ragged:
     """
 
     __slots__ = ("__weakref__", "_unpacked", "offsets", "values")
-    values: Any
+    values: V
     offsets: Array
 
-    def __init__(self, values: checks.Values | Ragged, offsets: checks.Values) -> None:
-        cuts = checks.as_indices(offsets, "offsets")
+    @overload
+    def __init__(self: Ragged[Ragged[W]], values: Ragged[W], offsets: Values) -> None: ...
+    @overload
+    def __init__(self: Ragged[Array], values: Values, offsets: Values) -> None: ...
+    def __init__(self, values: Values | Ragged[Any], offsets: Values) -> None:
+        cuts = coerce.as_indices(offsets, "offsets")
         if cuts.ndim != 1 or len(cuts) == 0:
             raise ValueError(
                 f"offsets must have shape [B + 1], got {cuts.shape}. For no sequences pass [0]; "
                 "build stacked batches under jax.vmap."
             )
         slots = as_values(values)
-        host = checks.concrete(cuts)
-        if host is None:
-            cuts = _invalidate_unless_valid(cuts, len(slots))
-        else:
-            offset_math.validate(host, len(slots), "offsets")
         object.__setattr__(self, "values", slots)
-        object.__setattr__(self, "offsets", checks.on_device(cuts))
+        object.__setattr__(self, "offsets", level_checks.as_new_offsets(cuts, len(slots)))
 
     @classmethod
-    def unchecked(cls, values: Any, offsets: Any) -> Ragged:
+    def unchecked(cls, values: Any, offsets: Any) -> Ragged[Any]:
         """Builds a `Ragged` of any two leaves, for `in_axes`, `in_specs` and export.
 
         Example:
@@ -97,14 +111,19 @@ class Ragged:
         return self
 
     def __len__(self) -> int:
-        _refuse_stacked(self.offsets, "This Ragged")
+        level_checks.refuse_stacked(self.offsets, "This Ragged")
         return len(self.offsets) - 1
 
     @property
     def capacity(self) -> int:
         """N, the number of slots."""
-        _refuse_stacked(self.offsets, "This Ragged")
+        level_checks.refuse_stacked(self.offsets, "This Ragged")
         return len(self.values)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """B, then None for each level, then the trailing axes."""
+        return (len(self), *(None for _ in self.levels), *self.flat_values.shape[1:])
 
     @property
     def dtype(self) -> np.dtype:
@@ -114,7 +133,8 @@ class Ragged:
     @property
     def flat_values(self) -> Array:
         """The innermost array of values."""
-        return self.values.flat_values if isinstance(self.values, Ragged) else self.values
+        values: Array | Ragged[Any] = self.values
+        return values.flat_values if isinstance(values, Ragged) else values
 
     @property
     def levels(self) -> tuple[Array, ...]:
@@ -124,11 +144,11 @@ class Ragged:
     @property
     def lengths(self) -> Array:
         """The length of each sequence, `[B]`."""
-        _refuse_stacked(self.offsets, "This Ragged")
+        level_checks.refuse_stacked(self.offsets, "This Ragged")
         host = checks.concrete(self.offsets)
         if host is None:
             return _lengths(self.offsets)
-        return checks.on_device(host[1:] - host[:-1])
+        return coerce.on_device(host[1:] - host[:-1])
 
     @property
     def segment_ids(self) -> Array:
@@ -145,7 +165,11 @@ class Ragged:
         """Whether each slot is in use, `[N]`."""
         return _used(self.offsets, self.capacity)
 
-    def with_values(self, values: checks.Values | Ragged) -> Ragged:
+    @overload
+    def with_values(self, values: Ragged[W]) -> Ragged[Ragged[W]]: ...
+    @overload
+    def with_values(self, values: Values) -> Ragged[Array]: ...
+    def with_values(self, values: Values | Ragged[Any]) -> Ragged[Any]:
         """Returns the same sequences with other `[N, ...]` values, whose tail is kept as given.
 
         Example:
@@ -161,7 +185,7 @@ class Ragged:
             )
         return Ragged.unchecked(slots, self.offsets)
 
-    def with_flat_values(self, values: checks.Values) -> Ragged:
+    def with_flat_values(self, values: Values) -> Ragged[V]:
         """Like `with_values`, for the innermost array of a nested batch.
 
         Example:
@@ -170,47 +194,49 @@ class Ragged:
         """
         if isinstance(self.values, Ragged):
             return Ragged.unchecked(self.values.with_flat_values(values), self.offsets)
-        return self.with_values(values)
+        return cast(Ragged[V], self.with_values(values))
 
-    def map(self, fn: Callable[[Array], Array]) -> Ragged:
+    @overload
+    def map(self, fn: Callable[[Array], Array]) -> Ragged[V]: ...
+    @overload
+    def map(self, fn: Callable[[Array], PyTree]) -> PyTree: ...
+    def map(self, fn: Callable[[Array], PyTree]) -> PyTree:
         """Applies a pure `fn`, which treats slots independently, to the `[N, ...]` values.
 
-        A dense layer, `log` and LayerNorm qualify; BatchNorm does not. The tail cannot put NaN
-        into any gradient, not even that of the weights which `fn` closes over.
+        A dense layer, `log` and LayerNorm qualify; BatchNorm does not. This batch's tail cannot
+        put NaN into any gradient, not even that of the weights which `fn` closes over. The tail
+        of another batch that `fn` closes over can: pass that one too, as in `map(fn, a, b)`.
 
         Example:
             >>> js.from_list([[1.0, 4.0], [9.0]], capacity=4).map(jnp.sqrt)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=4)
         """
         values, levels = unpack(self, "This Ragged")
-        values = vary_like(values, levels)
-        program.initialise(fn, values)
-        traced = program.trace(fn, values)
-        shape = getattr(traced.out_types, "shape", None)
-        if shape is None or shape[:1] != values.shape[:1]:
-            got = f"a {type(traced.out_types).__name__}" if shape is None else f"shape {shape}"
-            raise ValueError(
-                f"fn must return one array with a row for each of the {len(values)} slots, got "
-                f"{got}. To reduce sequences, use pool."
-            )
-        return nest(slotwise.apply(traced, values, levels), levels)  # type: ignore[no-any-return]
+        return nest_each(slotwise.apply(fn, [values], levels), levels)
 
-    def astype(self, dtype: DTypeLike) -> Ragged:
+    def astype(self, dtype: DTypeLike) -> Ragged[V]:
         """Casts the values as `jax.Array.astype` does.
 
         Example:
             >>> js.from_list([[1, 2], [3]]).astype(jnp.float32)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=3)
         """
-        return _operate(_cast(dtypes.canonical(dtype)), self)
+        return _operate(operators.cast_to(dtypes.canonical(dtype)), self)
 
-    def __getitem__(self, index: int | builtins.slice) -> Any:
-        offsets = host_offsets(self, "Indexing", "Use take, which can be traced.")
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> V: ...
+    @overload
+    def __getitem__(self, index: builtins.slice) -> Ragged[V]: ...
+    def __getitem__(self, index: SupportsIndex | builtins.slice) -> V | Ragged[V]:
+        values, levels = unpack(self, "r")
+        offsets = host_indexing.offsets_on_host(levels[0])
         if isinstance(index, slice):
-            rows = np.arange(len(self))[index]
-            starts, lengths = offsets[rows], np.diff(offsets)[rows]
-            return _select(self.values, starts, lengths)
-        if isinstance(index, bool) or np.ndim(index) or not hasattr(index, "__index__"):
+            return nest(*host_indexing.select(values, levels, index))
+        if (
+            isinstance(index, bool)
+            or getattr(index, "shape", ()) != ()
+            or not hasattr(index, "__index__")
+        ):
             raise TypeError(
                 f"A Ragged is indexed by an int or a slice, got {checks.describe(index)}. "
                 "Use take for several sequences, and slice for a part of each."
@@ -218,12 +244,14 @@ class Ragged:
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"Index {row} is out of range for {len(self)} sequences.")
-        row %= len(self)
-        return _rows(self.values, slice(int(offsets[row]), int(offsets[row + 1])))
+        slots = slice(int(offsets[:-1][row]), int(offsets[1:][row]))
+        return nest(*host_indexing.select(values, levels[1:], slots))
 
-    def __iter__(self) -> Iterator[Any]:
-        offsets = host_offsets(self, "Iteration", "Use scan or map.").tolist()
-        return (_rows(self.values, slice(*ends)) for ends in itertools.pairwise(offsets))
+    def __iter__(self) -> Iterator[V]:
+        values, levels = unpack(self, "r")
+        offsets = host_indexing.offsets_on_host(levels[0], "Iteration", "Use scan or map.").tolist()
+        parts = (slice(*ends) for ends in itertools.pairwise(offsets))
+        return (cast(V, nest(*host_indexing.select(values, levels[1:], part))) for part in parts)
 
     def __repr__(self) -> str:
         return display.as_text(self.flat_values, self.levels)
@@ -246,7 +274,7 @@ class Ragged:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("A Ragged is not an array. Use r.values, to_padded(r) or to_list(r).")
 
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]  # `object` declares a method.
     __array_ufunc__ = None  # Makes NumPy arrays defer to the reflected operators.
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
@@ -262,7 +290,7 @@ class Ragged:
     __xor__, __rxor__ = _binary(operator.xor), _binary(operator.xor, True)
     __lshift__, __rlshift__ = _binary(operator.lshift), _binary(operator.lshift, True)
     __rshift__, __rrshift__ = _binary(operator.rshift), _binary(operator.rshift, True)
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]  # Not bool.
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
@@ -284,35 +312,27 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def nest(values: Any, levels: Sequence[Array]) -> Any:
+def nest(values: Any, levels: Levels) -> Ragged[Any]:
     """Wraps `values` in one `Ragged` for each of `levels`, outermost first."""
     for offsets in reversed(levels):
         values = Ragged.unchecked(values, offsets)
-    return values
+    return cast(Ragged[Any], values)
 
 
-def as_values(values: Any) -> Any:
+def nest_each(tree: PyTree, levels: Levels) -> PyTree:
+    """`nest` for every leaf."""
+    return jax.tree.map(lambda x: nest(x, levels), tree)
+
+
+def as_values(values: Any) -> Array | Ragged[Any]:
     """Checks what a constructor was given as `values`."""
     if isinstance(values, Ragged):
-        unpack(values, "values")
+        checks.check_levels(len(unpack(values, "values")[1]) + 1, "The depth with these values")
         return values
-    array = checks.as_array(values, "values")
+    array = coerce.as_array(values, "values")
     if array.ndim == 0:
         raise ValueError("values must have shape [N, ...], got a scalar.")
-    return checks.on_device(array)
-
-
-def _refuse_stacked(offsets: Any, name: str) -> None:
-    if getattr(offsets, "ndim", 1) > 1:
-        raise ValueError(
-            f"{name} is a stack of batches (its offsets have shape {offsets.shape}), which is for "
-            "transport only. Map over the leading axis with jax.vmap."
-        )
-
-
-@jit(1)
-def _invalidate_unless_valid(offsets: Array, capacity: int) -> Array:
-    return offset_math.invalidate(offsets, ~offset_math.is_valid(offsets, capacity), capacity)
+    return coerce.on_device(array)
 
 
 def unpack(r: Any, name: str, *, validate: bool = True) -> tuple[Array, tuple[Array, ...]]:
@@ -322,74 +342,23 @@ def unpack(r: Any, name: str, *, validate: bool = True) -> tuple[Array, tuple[Ar
             f"{name} must be a Ragged, got {checks.describe(r)}. "
             "Build one with from_list, from_lengths or from_padded."
         )
-    if known := getattr(r, "_unpacked", None):
-        return known  # type: ignore[no-any-return]
-    _refuse_stacked(r.offsets, name)
+    result: tuple[Array, tuple[Array, ...]] | None = getattr(r, "_unpacked", None)
+    if result:
+        return result
+    level_checks.refuse_stacked(r.offsets, name)
     if isinstance(r.values, Ragged):
         values, inner = unpack(r.values, f"{name}.values", validate=validate)
     else:
-        values, inner = checks.as_array(r.values, f"{name}.values"), ()
-    offsets = checks.as_indices(r.offsets, f"{name}.offsets", ndim=1)
-    if values.ndim == 0 or len(offsets) == 0:
-        raise ValueError(
-            f"{name} needs values [N, ...] and offsets [B + 1], got shapes {values.shape} and "
-            f"{offsets.shape}."
-        )
-    if isinstance(offsets, jax.Array) and any(jax.typeof(offsets).sharding.spec):
-        raise ValueError(
-            f"{name}.offsets are split over a mesh axis, which cuts them at the wrong places. Give "
-            "each shard its own offsets: batches(..., num_shards=) with shard_map(jax.vmap(f))."
-        )
+        values, inner = coerce.as_array(r.values, f"{name}.values"), ()
+    offsets = level_checks.as_level(r.offsets, values, name)
     host = checks.concrete(offsets) if validate else None
     if host is not None:
-        offset_math.validate(host, len(r.values), f"{name}.offsets")
+        level_checks.validate(host, len(r.values), f"{name}.offsets")
     result = values, (offsets, *inner)
     leaves = r.flat_values, *r.levels
     if validate and all(isinstance(x, Array) and not isinstance(x, Tracer) for x in leaves):
         object.__setattr__(r, "_unpacked", result)  # These leaves can never change.
     return result
-
-
-def host_offsets(r: Ragged, action: str, fix: str) -> np.ndarray:
-    """The outermost offsets as a NumPy array, for an action that cannot be traced."""
-    offsets = checks.concrete(unpack(r, "r")[1][0])
-    if offsets is None:
-        raise TypeError(f"{action} needs concrete offsets, but these are traced. {fix}")
-    return offsets
-
-
-@jit(2)
-def _invalidate_unless_equal(offsets: Array, other: Array, capacity: int) -> Array:
-    return offset_math.invalidate(offsets, any_set(offsets != other), capacity)
-
-
-def common_levels(
-    first: Sequence[Array], second: Sequence[Array], capacities: tuple[int, int], names: str
-) -> tuple[Array, ...]:
-    """The levels that two arguments must share; invalid ones if traced offsets differ."""
-    shared = len(first) == len(second) and all(map(operator.is_, first, second))
-    if shared and capacities[0] == capacities[1]:
-        return tuple(first)
-    sizes = [[len(offsets) - 1 for offsets in levels] for levels in (first, second)]
-    if sizes[0] != sizes[1] or capacities[0] != capacities[1]:
-        raise ValueError(
-            f"{names} must have equal offsets and capacity, got {sizes[0]} sequences in "
-            f"{capacities[0]} slots and {sizes[1]} sequences in {capacities[1]} slots."
-        )
-    levels, limits = [], offset_math.capacities(first, capacities[0])
-    for mine, theirs, capacity in zip(first, second, limits, strict=True):
-        if mine is not theirs:
-            a, b = checks.concrete(mine), checks.concrete(theirs)
-            if a is None or b is None:
-                mine = _invalidate_unless_equal(mine, theirs, capacity)
-            elif (a != b).any():
-                at = int((a != b).argmax())
-                raise ValueError(
-                    f"{names} must have equal offsets, but offset {at} is {a[at]} in one and "
-                    f"{b[at]} in the other. Build one from the other with with_values."
-                )
-        levels.append(mine)
-    return tuple(levels)
 
 
 def unpack_together(
@@ -400,35 +369,16 @@ def unpack_together(
     values = [first]
     for r, name in zip(rs[1:], names[1:], strict=True):
         more, theirs = unpack(r, name)
-        levels = common_levels(levels, theirs, (len(first), len(more)), f"{names[0]} and {name}")
+        levels = level_checks.common_levels(
+            levels, theirs, (len(first), len(more)), f"{names[0]} and {name}"
+        )
         values.append(more)
     return values, levels
 
 
-@functools.cache
-def _cast(dtype: np.dtype) -> Callable[[Array], Array]:
-    return lambda x: x.astype(dtype)
-
-
-def _operate(op: Any, *operands: Any) -> Ragged:
+def _operate(op: Any, *operands: Any) -> Ragged[Any]:
     ragged = tuple(isinstance(x, Ragged) for x in operands)
     batches = [x for x in operands if isinstance(x, Ragged)]
     values, levels = unpack_together(batches, ["The operand", "the other"][: len(batches)])
     flat = [values.pop(0) if isinstance(x, Ragged) else x for x in operands]
-    return nest(operators.apply(op, flat, ragged, levels), levels)  # type: ignore[no-any-return]
-
-
-def _rows(values: Any, index: slice | np.ndarray) -> Any:
-    """`values[index]`. Concrete values are cut on the host, where new lengths compile nothing."""
-    if isinstance(values, Ragged):
-        offsets = host_offsets(values, "Indexing", "Use take, which can be traced.")
-        return _select(values.values, offsets[:-1][index], np.diff(offsets)[index])
-    if isinstance(values, Tracer):
-        return values[index]
-    return checks.on_device(np.asarray(values)[index])
-
-
-def _select(values: Any, starts: np.ndarray, lengths: np.ndarray) -> Ragged:
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    slots = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-    return Ragged(_rows(values, slots), offsets)
+    return nest(operators.apply(op, flat, ragged, levels), levels)

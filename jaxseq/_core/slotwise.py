@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._core import dtypes, offsets
-from jaxseq._core.arrays import per_row, where_rows
-from jaxseq._core.program import Program
-from jaxseq._core.transforms import jit, varying_axes
-
-Levels = Sequence[Array]
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import per_row, where_rows
+from jaxseq._base.transforms import PyTree, jit, varying_axes
+from jaxseq._core import callables
+from jaxseq._core.callables import Program
+from jaxseq._kernels import offsets
+from jaxseq._kernels.offsets import Levels
 
 
 def fill_tail(x: Array, used: Array) -> Array:
@@ -40,14 +42,28 @@ def freeze_if_unused(program: Program, used: Array) -> Program:
             return jnp.where(used[0], weight, lax.stop_gradient(weight))
         return weight
 
-    return jax.tree.map(gate, program)  # type: ignore[no-any-return]
+    return cast(Program, jax.tree.map(gate, program))
 
 
 @jit()
-def apply(program: Program, x: Array, levels: Levels) -> Array:
-    """Runs a function of the whole `[N, ...]` array."""
-    used = offsets.used(offsets.innermost(levels), len(x))
-    return where_rows(used, freeze_if_unused(program, used)(fill_tail(x, used)))
+def _apply(program: Program, xs: Sequence[Array], levels: Levels) -> PyTree:
+    used = offsets.used(offsets.innermost(levels), len(xs[0]))
+    result = freeze_if_unused(program, used)(*(fill_tail(x, used) for x in xs))
+    return jax.tree.map(lambda y: where_rows(used, y), result)
+
+
+def apply(fn: Callable[..., PyTree], xs: Sequence[Array], levels: Levels) -> PyTree:
+    """Runs a user's function of whole `[N, ...]` arrays."""
+    callables.initialise(fn, *xs)
+    program, xs = callables.trace(fn, tuple(xs), levels)
+    shapes = [y.shape for y in jax.tree.leaves(program.out_types)]
+    if not shapes or any(shape[:1] != (len(xs[0]),) for shape in shapes):
+        got = f"shape {' and '.join(map(str, shapes))}" if shapes else "no array"
+        raise ValueError(
+            f"fn must return arrays with a row for each of the {len(xs[0])} slots, got {got}. "
+            "To reduce sequences, use pool."
+        )
+    return _apply(program, xs, levels)
 
 
 def _repeat(operand: Array, shape: tuple[int, ...]) -> Array:

@@ -1,16 +1,19 @@
 """Asking whether a `Ragged` is valid."""
 
+from typing import Any
+
 from jax import Array
 from jax.experimental import checkify
 
-from jaxseq._core import checks, offsets
+from jaxseq._base import checks
+from jaxseq._base.transforms import jit
 from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._core.transforms import jit
+from jaxseq._kernels import validity
 
-_all_valid = jit(1)(offsets.all_valid)
+_all_valid = jit(1)(validity.all_valid)
 
 
-def is_valid(r: Ragged) -> Array:
+def is_valid(r: Ragged[Any]) -> Array:
     """Whether the offsets of every level start at 0, never decrease and fit the capacity.
 
     Traced code cannot raise, so there an op that gets bad input returns an invalid batch, and
@@ -31,7 +34,7 @@ def is_valid(r: Ragged) -> Array:
     return _all_valid(levels, len(values))
 
 
-def check(r: Ragged) -> None:
+def check(r: Ragged[Any]) -> None:
     """Raises `ValueError` if `r` is invalid.
 
     On traced offsets this is a `checkify.debug_check`: inert, unless under `checkify.checkify`.

@@ -1,13 +1,16 @@
 """Apache Arrow list arrays."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxseq._core import checks
+from jaxseq._base import checks
 from jaxseq._core.ragged import Ragged
 from jaxseq._data import host
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 def _plain(pa: Any, array: Any) -> Any:
@@ -28,7 +31,7 @@ def _is_list(pa: Any, array: Any) -> bool:
     return isinstance(array.type, kinds)
 
 
-def from_arrow(a: Any) -> Ragged:
+def from_arrow(a: Any) -> Ragged[Any]:
     """Converts an Arrow array or chunked column of lists. Runs on the host.
 
     Nested lists become levels, and innermost fixed-size lists trailing axes. A null list is an
@@ -71,7 +74,7 @@ def from_arrow(a: Any) -> Ragged:
     return host.assemble(values, [length_of(level).fill_null(0).to_numpy() for level in lists])
 
 
-def to_arrow(r: Ragged) -> Any:
+def to_arrow(r: Ragged[Any]) -> "pyarrow.ListArray":
     """Converts to a `pyarrow.ListArray` of B lists. Runs on the host.
 
     Trailing axes become fixed-size lists. Arrow has no bfloat16, which is widened to float32.

@@ -1,12 +1,15 @@
 """Awkward Arrays."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxseq._core import checks
+from jaxseq._base import checks
 from jaxseq._core.ragged import Ragged
 from jaxseq._data import host
+
+if TYPE_CHECKING:
+    import awkward
 
 
 def _depth(ak: Any, a: Any) -> int:
@@ -31,7 +34,7 @@ def _depth(ak: Any, a: Any) -> int:
     return max((level for level, ragged in enumerate(variable, 1) if ragged), default=1)
 
 
-def from_awkward(a: Any) -> Ragged:
+def from_awkward(a: Any) -> Ragged[Any]:
     """Converts an Awkward Array of lists, in any layout. Runs on the host.
 
     Nested lists become levels, and innermost regular axes trailing axes. A missing list is an
@@ -58,7 +61,7 @@ def from_awkward(a: Any) -> Ragged:
     return host.assemble(np.ma.getdata(values), lengths)
 
 
-def to_awkward(r: Ragged) -> Any:
+def to_awkward(r: Ragged[Any]) -> "awkward.Array":
     """Converts to an `awkward.Array` of B lists. Runs on the host.
 
     Trailing axes become regular axes. Awkward has no bfloat16, which is widened to float32.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxseq._core import checks
+from jaxseq._base import checks
 from jaxseq._data.fields import Field, NestedField, RaggedField
 
 # While a field has held only empty lists its dtype is unknown, and batches wait. For this many
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
     data: dict[Any, Any]
     """A `Ragged` for each field with a capacity, and `[num_sequences, ...]` for the others."""
-    mask: Any
+    mask: np.ndarray | jax.Array
     """Which of the `num_sequences` rows are real examples. The rest are empty or zero."""
 
 
@@ -142,6 +142,7 @@ class _Packer:
 
 def _ragged_field(name: Any, capacity: Any) -> RaggedField:
     given = capacity if isinstance(capacity, list | tuple) and capacity else [capacity]
+    checks.check_levels(len(given), f"The number of levels in capacity[{name!r}]")
     sizes = tuple(checks.as_size(size, f"capacity[{name!r}]") for size in given)
     return (NestedField if len(sizes) > 1 else RaggedField)(name, sizes)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxseq._core import checks, dtypes
+from jaxseq._base import coerce, dtypes
 from jaxseq._core.ragged import nest
 from jaxseq._data import host, lists
 
@@ -30,9 +30,11 @@ class Field:
 
     def to_array(self, value: Any, index: int) -> np.ndarray:
         """Always a copy, as the source may reuse its buffers."""
+        if isinstance(value, list | tuple):
+            coerce.leaf_types(value, self.label(index))
         try:
             return np.array(
-                value if type(value) in _PLAIN else np.asarray(checks.from_tensor(value))
+                value if type(value) in _PLAIN else np.asarray(coerce.from_tensor(value))
             )
         except ValueError as error:
             raise ValueError(
@@ -77,10 +79,10 @@ class Field:
         """Pads the joined parts, from the examples `indices`, to `size` rows of a JAX dtype."""
         dtype = dtypes.canonical(self.dtype)
         try:
-            return host.padded(checks.cast_exactly(joined, dtype, f"Field {self.name!r}"), size)
+            return host.padded(coerce.cast_exactly(joined, dtype, f"Field {self.name!r}"), size)
         except ValueError:
             for part, index in zip(parts, indices, strict=True):  # To name the example.
-                checks.cast_exactly(np.asarray(part), dtype, self.label(index))
+                coerce.cast_exactly(np.asarray(part), dtype, self.label(index))
             raise
 
     def pack(self, items: Sequence[Any], indices: Sequence[int], batch: int) -> Any:
@@ -139,7 +141,8 @@ class RaggedField(Field):
         each = (np.frombuffer(part, self.dtype) for part in data)
         values = self.narrow(joined, each, indices, self.capacities[-1])
         counts = zip([*outer, lengths], (batch, *self.capacities), strict=False)
-        return nest(values, [host.offsets_of(*count).astype(np.int32) for count in counts])  # type: ignore[misc]
+        levels: list[Any] = [host.offsets_of(*count).astype(np.int32) for count in counts]
+        return nest(values, levels)
 
 
 class NestedField(RaggedField):

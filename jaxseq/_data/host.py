@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxseq._core import checks
+from jaxseq._base import checks, coerce
 from jaxseq._core.ragged import Ragged, unpack
 
 
@@ -36,27 +36,30 @@ def padded(values: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-def assemble(values: np.ndarray, lengths: Sequence[Any]) -> Ragged:
+def assemble(values: np.ndarray, lengths: Sequence[Any]) -> Ragged[Any]:
     """An exact fit for flat values and the lengths of each level, outermost first."""
-    result: Any = np.array(checks.as_array(values, "The data"))  # Never the caller's own buffer.
-    for level in reversed(lengths):
+    result: Ragged[Any] = Ragged(coerce.as_array(values, "The data"), offsets_of(lengths[-1]))
+    for level in reversed(lengths[:-1]):
         result = Ragged(result, offsets_of(level))
-    return result  # type: ignore[no-any-return]
+    return result
 
 
-def disassemble(r: Ragged, op: str) -> tuple[np.ndarray, list[np.ndarray]]:
+def disassemble(r: Ragged[Any], op: str) -> tuple[np.ndarray, list[np.ndarray]]:
     """A copy of the flat values and the offsets of each level, with every tail cut off."""
     values, levels = unpack(r, "r")
-    flat, *cuts = (checks.concrete(leaf) for leaf in (values, *levels))
-    trimmed, count = [], len(r)
-    for offsets in cuts:
-        if offsets is None or flat is None:
+
+    def on_host(leaf: Any) -> np.ndarray:
+        if (array := checks.concrete(leaf)) is None:
             raise TypeError(
                 f"{op} runs on the host, but r is traced. Call it outside jit and vmap."
             )
+        return array
+
+    trimmed, count = [], len(r)
+    for offsets in map(on_host, levels):
         trimmed.append(offsets[: count + 1].copy())
         count = offsets[count]
-    return np.array(flat[:count]), trimmed  # type: ignore[index]
+    return np.array(on_host(values)[:count]), trimmed
 
 
 def without_bfloat16(values: np.ndarray) -> np.ndarray:

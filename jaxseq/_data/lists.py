@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, cast, overload
 
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
-from jaxseq._core import checks, dtypes
+from jaxseq._base import checks, coerce, dtypes
 from jaxseq._core.ragged import Ragged
 from jaxseq._data import host
 
@@ -21,6 +22,7 @@ def _items(x: Any, name: str) -> list[Any]:
 def flatten_outer(seqs: Any, levels: int, name: str) -> tuple[list[Any], list[list[int]]]:
     """The innermost sequences of a nested list, and the lengths of the levels above them."""
     items, lengths = _items(seqs, name), []
+    coerce.leaf_types(items, name)
     for _ in range(levels - 1):
         groups = [_items(item, f"Each item of {name}") for item in items]
         lengths.append(list(map(len, groups)))
@@ -30,7 +32,7 @@ def flatten_outer(seqs: Any, levels: int, name: str) -> tuple[list[Any], list[li
 
 def _as_sequence(item: Any, i: int) -> np.ndarray:
     try:
-        array = checks.as_numpy(item, f"Sequence {i} of seqs")
+        array = coerce.as_numpy(item, f"Sequence {i} of seqs")
     except TypeError as error:
         if isinstance(error.__cause__, ValueError):
             raise ValueError(
@@ -62,10 +64,37 @@ def _join(items: Sequence[Any], dtype: DTypeLike | None) -> tuple[np.ndarray, li
     parts = [array for array in arrays if len(array)] or [np.zeros((0, *row), target)]
     checks.check_size(sum(map(len, parts)), "The number of elements in seqs")
     if len(found) > 1:
-        parts = [checks.cast_exactly(part, target, "seqs") for part in parts]
-    return checks.cast_exactly(np.concatenate(parts), target, "seqs"), list(map(len, arrays))
+        parts = [coerce.cast_exactly(part, target, "seqs") for part in parts]
+    return coerce.cast_exactly(np.concatenate(parts), target, "seqs"), list(map(len, arrays))
 
 
+@overload
+def from_list(
+    seqs: Iterable[Any],
+    *,
+    capacity: int | Sequence[int] | None = None,
+    num_sequences: int | None = None,
+    dtype: DTypeLike | None = None,
+    levels: Literal[1] = 1,
+) -> Ragged: ...
+@overload
+def from_list(
+    seqs: Iterable[Any],
+    *,
+    capacity: int | Sequence[int] | None = None,
+    num_sequences: int | None = None,
+    dtype: DTypeLike | None = None,
+    levels: Literal[2],
+) -> Ragged[Ragged]: ...
+@overload
+def from_list(
+    seqs: Iterable[Any],
+    *,
+    capacity: int | Sequence[int] | None = None,
+    num_sequences: int | None = None,
+    dtype: DTypeLike | None = None,
+    levels: int,
+) -> Ragged[Any]: ...
 def from_list(
     seqs: Iterable[Any],
     *,
@@ -73,7 +102,7 @@ def from_list(
     num_sequences: int | None = None,
     dtype: DTypeLike | None = None,
     levels: int = 1,
-) -> Ragged:
+) -> Ragged[Any]:
     """Packs lists or arrays of different lengths. Runs on the host.
 
     Fix `capacity` and `num_sequences` to give all batches one shape, and so one compilation.
@@ -84,7 +113,7 @@ def from_list(
             exact fit. The tail is zero.
         num_sequences: Adds empty sequences up to this number.
         dtype: Defaults to the common dtype. Values that it cannot hold are refused.
-        levels: The number of ragged axes.
+        levels: The number of ragged axes, at most 32.
 
     Example:
         >>> js.from_list([[1, 2], [3]], capacity=8, num_sequences=3)
@@ -92,7 +121,8 @@ def from_list(
         >>> js.from_list([[[1], [2, 3]], [[4]]], levels=2)
         Ragged([[[1], [2, 3]], [[4]]], dtype=int32, capacity=(3, 4))
     """
-    depth = checks.as_size(levels, "levels", minimum=1)
+    depth = checks.check_levels(checks.as_int(levels, "levels"), "levels")
+    checks.as_size(depth, "levels", minimum=1)
     items, outer = flatten_outer(seqs, depth, "seqs")
     values, inner = _join(items, dtype)
     lengths = [*outer, inner]
@@ -102,10 +132,14 @@ def from_list(
     result: Any = host.padded(values, sizes[-1])
     for level in reversed(range(depth)):
         result = Ragged(result, host.offsets_of(lengths[level], sizes[level]))
-    return result  # type: ignore[no-any-return]
+    return cast(Ragged[Any], result)
 
 
-def to_list(r: Ragged) -> list[Any]:
+@overload
+def to_list(r: Ragged[Array]) -> list[np.ndarray]: ...
+@overload
+def to_list(r: Ragged[Ragged[Any]]) -> list[list[Any]]: ...
+def to_list(r: Ragged[Any]) -> list[Any]:
     """Returns one NumPy array `[length, ...]` for each sequence, in nested lists if `r` is nested.
 
     Example:
@@ -116,4 +150,4 @@ def to_list(r: Ragged) -> list[Any]:
     items: Any = values
     for offsets in reversed(levels):
         items = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
-    return items  # type: ignore[no-any-return]
+    return list(items)

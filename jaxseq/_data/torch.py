@@ -1,18 +1,22 @@
 """torch's nested tensors and packed sequences."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseq._core import checks, nesting
+from jaxseq._base import checks, coerce
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged
 from jaxseq._data import host
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _from_packed(packed: Any) -> Ragged:
     """A `PackedSequence` is time-major, with its sequences from the longest to the shortest."""
-    data, widths, _, ranks = map(checks.from_tensor, packed)
+    data, widths, _, ranks = map(coerce.from_tensor, packed)
     ranks = np.arange(widths[0]) if ranks is None else ranks
     lengths = np.searchsorted(-widths, -ranks)
     times = np.arange(len(data)) - np.repeat(host.offsets_of(lengths)[:-1], lengths)
@@ -26,7 +30,7 @@ def _from_jagged(t: Any) -> Ragged:
         raise ValueError(
             f"The ragged axis of t must be axis 1, got shape {t.shape}. Transpose it back."
         )
-    values, offsets, lengths = map(checks.from_tensor, (t.values(), t.offsets(), t.lengths()))
+    values, offsets, lengths = map(coerce.from_tensor, (t.values(), t.offsets(), t.lengths()))
     lengths = np.diff(offsets) if lengths is None else lengths  # Given only if there are holes.
     packed = host.offsets_of(lengths)
     slots = np.arange(packed[-1]) + np.repeat(offsets[: len(lengths)] - packed[:-1], lengths)
@@ -55,7 +59,7 @@ def from_torch(t: Any) -> Ragged:
     )
 
 
-def to_torch(r: Ragged) -> Any:
+def to_torch(r: Ragged) -> "Tensor":
     """Converts a batch that is not nested to a jagged nested tensor `[B, j, ...]` on the CPU.
 
     Example:
@@ -63,7 +67,7 @@ def to_torch(r: Ragged) -> Any:
         (tensor([1, 2], dtype=torch.int32), tensor([3], dtype=torch.int32))
     """
     torch = host.require("torch", "torch")
-    nesting.unpack_flat(r, "r", "to_torch")
+    unpacking.unpack_flat(r, "r", "to_torch")
     values, (offsets,) = host.disassemble(r, "to_torch")
     if values.dtype == jnp.bfloat16:
         tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)

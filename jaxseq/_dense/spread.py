@@ -2,18 +2,24 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxseq._core import checks, dtypes, rows
-from jaxseq._core.arrays import iota, put_rows, take_rows, within
-from jaxseq._core.checks import Values
-from jaxseq._core.transforms import jit, vary_like
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base.coerce import Values
+from jaxseq._base.indexing import iota
+from jaxseq._base.transforms import jit
+from jaxseq._kernels import gather_scatter
 
-_MODES = ("set", "add", "max", "min")
+_WRITES: dict[str, Callable[[Array, Array, Array], Array]] = {
+    "set": gather_scatter.scatter_last,
+    "add": gather_scatter.scatter_add,
+    "max": functools.partial(gather_scatter.scatter_extreme, mode="max"),
+    "min": functools.partial(gather_scatter.scatter_extreme, mode="min"),
+}
 
 
 def _run_shape(shape: tuple[int, ...], run: int) -> tuple[int, ...]:
@@ -32,20 +38,16 @@ def _check_runs(index: Array, size: int, run: int, name: str, fix: str) -> None:
     checks.check_range(index, size - run + 1, name, f"The axis has {size} slices{runs}. {fix}")
 
 
-def _along(axis: int, fn: Any, *arrays: Array) -> Any:
+def _along(axis: int, fn: Callable[..., Array], *arrays: Array) -> Array:
     """Applies a function of leading axes to `axis`. Mapping, unlike a transpose, copies nothing."""
     for _ in range(axis):
         fn = jax.vmap(fn)
     return fn(*arrays)
 
 
-def _read(x: Array, places: Array, fill: Any) -> Array:
-    return rows.mask_gathered(within(places, len(x)), rows.gather(x, places), fill)
-
-
 @jit(3, 4)
 def _gather(x: Array, index: Array, fill: Array, axis: int, run: int) -> Array:
-    return _along(axis, lambda x: _read(x, _places(index, run), fill), x)  # type: ignore[no-any-return]
+    return _along(axis, lambda x: gather_scatter.gather(x, _places(index, run), fill), x)
 
 
 def gather(
@@ -67,40 +69,13 @@ def gather(
         >>> js.gather(jnp.array([10, 11, 12, 13]), [2, 0, 3], run=2, fill=-1)
         Array([12, 13, 10, 11, 13, -1], dtype=int32)
     """
-    x, index = checks.as_array(x, "x"), checks.as_indices(index, "index")
+    x, index = coerce.as_array(x, "x"), coerce.as_indices(index, "index")
     axis, run = checks.as_axis(axis, x.ndim, "x"), checks.as_size(run, "run", minimum=1)
     checks.check_size(index.size * run, "index.size * run")
     if fill is None:
         _check_runs(index, x.shape[axis], run, "index", "Pass fill= to allow that.")
-    fill = checks.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
+    fill = coerce.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
     return _gather(x, index, fill, axis, run)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scatter_extreme(mode: str, dst: Array, index: Array, src: Array) -> Array:
-    return put_rows(dst, index, src, mode)
-
-
-@_scatter_extreme.defjvp
-def _scatter_extreme_jvp(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    dst, index, src = primals
-    result = _scatter_extreme(mode, dst, index, src)
-    best = lax.stop_gradient(result)
-    stays, lands = (dst == best) | (dst != dst), (src == take_rows(best, index)) | (src != src)
-    ties = put_rows(stays.astype(jnp.int32), index, lands.astype(jnp.int32), "add")
-    total = rows.scatter_add(
-        jnp.where(stays, tangents[0], 0), index, jnp.where(lands, tangents[2], 0)
-    )
-    return result, total / jnp.maximum(ties, 1).astype(total.dtype)
-
-
-def _write(dst: Array, index: Array, src: Array, mode: str) -> Array:
-    if mode == "set":
-        return rows.scatter_last(dst, index, src)
-    if mode == "add":
-        return rows.scatter_add(dst, index, src)
-    operands = vary_like((dtypes.widen(dst), index, dtypes.widen(src)))
-    return _scatter_extreme(mode, *operands).astype(dst.dtype)
 
 
 @jit(4, 5, 6)
@@ -117,11 +92,13 @@ def _spread(
 
     def move(dst: Array, src: Array) -> Array:
         if src_index is None:
-            return _write(dst, targets, src.reshape(len(targets), *dst.shape[1:]), mode)
-        src = _read(src, _places(src_index, run).reshape(-1), dtypes.missing(src.dtype))
-        return _write(dst, targets, src, mode)
+            src = src.reshape(len(targets), *dst.shape[1:])
+        else:
+            missing = jnp.asarray(dtypes.missing(src.dtype))
+            src = gather_scatter.gather(src, _places(src_index, run).reshape(-1), missing)
+        return _WRITES[mode](dst, targets, src)
 
-    return _along(axis, move, dst, src)  # type: ignore[no-any-return]
+    return _along(axis, move, dst, src)
 
 
 def spread(
@@ -155,15 +132,15 @@ def spread(
         >>> js.spread(jnp.zeros(4, int), jnp.array([1, 2, 3]), [0, 2, 0], mode="add")
         Array([4, 0, 2, 0], dtype=int32)
     """
-    dst, src = checks.as_array(dst, "dst"), checks.as_array(src, "src")
-    targets = checks.as_indices(dst_index, "dst_index")
+    dst, src = coerce.as_array(dst, "dst"), coerce.as_array(src, "src")
+    targets = coerce.as_indices(dst_index, "dst_index")
     axis, run = checks.as_axis(axis, dst.ndim, "dst"), checks.as_size(run, "run", minimum=1)
-    mode = checks.as_choice(mode, "mode", _MODES)
+    mode = checks.as_choice(mode, "mode", list(_WRITES))
     checks.check_same_dtype(dst, "dst", src, "src")
     checks.check_size(targets.size * run, "dst_index.size * run")
     if mode in ("max", "min"):
         checks.check_real(dst.dtype, "dst")
-    sources = None if src_index is None else checks.as_indices(src_index, "src_index")
+    sources = None if src_index is None else coerce.as_indices(src_index, "src_index")
     middle = _run_shape(targets.shape, run) if sources is None else src.shape[axis : axis + 1]
     expected = dst.shape[:axis] + middle + dst.shape[axis + 1 :]
     if src.shape != expected or (sources is not None and not middle):

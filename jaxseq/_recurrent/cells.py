@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxseq._core import checks, dtypes
-from jaxseq._core.checks import Values
-from jaxseq._core.transforms import jit
-from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_params
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base.coerce import Values
+from jaxseq._base.transforms import jit
+from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, as_params
 
 State = tuple[Array, ...]
 
@@ -58,10 +58,10 @@ def in_working_dtype(*trees: Any) -> tuple[Any, Any]:
 def as_state(params: CellParams, state: Any, name: str) -> State:
     """Turns what a caller passed as the state into a tuple of arrays."""
     if isinstance(params, GRUParams):
-        return (checks.as_array(state, name),)
+        return (coerce.as_array(state, name),)
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise TypeError(f"{name} must be a pair (h, c) for an LSTM, got {checks.describe(state)}.")
-    return tuple(checks.as_array(part, name) for part in state)
+    return tuple(coerce.as_array(part, name) for part in state)
 
 
 def check_input(params: CellParams, shape: tuple[int, ...]) -> None:
@@ -83,9 +83,9 @@ def _cell(params: CellParams, state: State, x: Array, precision: Any) -> State:
     return tuple(part.astype(dtype) for part in result)
 
 
-def _checked_cell(cls: type[CellParams], params: Any, state: Any, x: Any, precision: Any) -> Any:
-    check_params(params, cls, "params")
-    state, x = as_state(params, state, "The state"), checks.as_array(x, "x")
+def _checked_cell(cls: type[CellParams], params: Any, state: Any, x: Any, precision: Any) -> State:
+    params = as_params(params, cls, "params")
+    state, x = as_state(params, state, "The state"), coerce.as_array(x, "x")
     check_input(params, x.shape)
     for part in state:
         leading = zip(part.shape[-2::-1], x.shape[-2::-1], strict=False)
@@ -118,7 +118,7 @@ def gru_cell(
         >>> js.gru_cell(params, jnp.zeros((2, 4)), jnp.ones((2, 3))).shape
         (2, 4)
     """
-    return _checked_cell(GRUParams, params, h, x, precision)[0]  # type: ignore[no-any-return]
+    return _checked_cell(GRUParams, params, h, x, precision)[0]
 
 
 def lstm_cell(
@@ -145,4 +145,5 @@ def lstm_cell(
         >>> h.shape
         (4,)
     """
-    return _checked_cell(LSTMParams, params, state, x, precision)  # type: ignore[no-any-return]
+    h, c = _checked_cell(LSTMParams, params, state, x, precision)
+    return h, c

@@ -14,14 +14,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
-from jaxseq._core import dtypes, prefix, rows, slotwise, tiles
-from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import take_rows, where_rows
-from jaxseq._core.program import Program
-from jaxseq._core.transforms import vary_like, varying_axes
-from jaxseq._recurrent import loop
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import row_count, take_rows, where_rows
+from jaxseq._base.transforms import jit, jvp_of_perturbed, vary_like, varying_axes
+from jaxseq._core import slotwise
+from jaxseq._core.callables import Program
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import recurrence, validity
+from jaxseq._kernels.gather_scatter import gather
+from jaxseq._kernels.segment_reduce import broadcast
+from jaxseq._kernels.segment_scan import shift
 
 
 def _floats(tree: Any) -> list[Array]:
@@ -53,18 +56,6 @@ def _replicated_like(x: Array, original: Array) -> Array:
     return lax.pmean(x, added) if added else x
 
 
-def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """The tangent of `fn(*primals)`, with no work spent on operands that are constant."""
-    (leaves, tree), dots = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-    live = [i for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)]
-
-    def of_live(*values: Array) -> Any:
-        given = dict(zip(live, values, strict=True))
-        return fn(*jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)]))
-
-    return jax.jvp(of_live, [leaves[i] for i in live], [dots[i] for i in live])[1]
-
-
 def _solve(
     cell: Program,
     inputs: Any,
@@ -90,7 +81,7 @@ def _solve(
     def matvec(dots: Any) -> Any:
         # Second derivatives go through here, and must not add up a replicated weight's twice.
         weights = map(_replicated_like, varying, _floats(cell))
-        before = [prefix.shift(dot, offsets, 0, reverse) for dot in dots[0]]
+        before = [shift(dot, offsets, 0, reverse) for dot in dots[0]]
         pushed = jax.vmap(push, (None, 0, 0))(_with_floats(cell, list(weights)), inputs, before)
         return jax.tree.map(lax.sub, dots, mask(pushed))
 
@@ -107,11 +98,11 @@ def _solve(
 
     @jax.jit
     def solve(b: Any) -> Any:
-        return loop.run(forward, zeros, (inputs, b), offsets, reverse)[1:]
+        return recurrence.run(forward, zeros, (inputs, b), offsets, reverse)[1:]
 
     @jax.jit
     def solve_transposed(b: Any) -> Any:
-        return loop.run(backward, zeros, (inputs, b), offsets, not reverse)[2], b[1]
+        return recurrence.run(backward, zeros, (inputs, b), offsets, not reverse)[2], b[1]
 
     # Under shard_map this casts all that its functions close over to varying, after tracing
     # them. Each is jitted, so that it keeps the types it was traced with.
@@ -123,17 +114,21 @@ def _solve(
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def run(cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
-    """`loop.run`, differentiable in the cell's weights, `init` and `xs`."""
-    return loop.run(cell, init, xs, offsets, reverse)
+# The cell's weights keep the types that it was traced with, so `run` casts only the rest.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))  # noqa: TID251
+def _run(cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
+    """`recurrence.run`, differentiable in the cell's weights, `init` and `xs`."""
+    return recurrence.run(cell, init, xs, offsets, reverse)
 
 
 def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     cell, init, xs, offsets = primals
-    result = _, carries, _ = run(*primals, reverse)
-    capacity = len(jax.tree.leaves(xs)[0])
-    used, starts = offset_math.used(offsets, capacity), prefix.restarts(offsets, capacity, reverse)
+    result = _, carries, _ = _run(*primals, reverse)
+    capacity = row_count(xs)
+    used, starts = (
+        offset_math.used(offsets, capacity),
+        offset_math.restarts(offsets, capacity, reverse),
+    )
 
     def mask(tree: Any) -> Any:
         return jax.tree.map(lambda x: where_rows(used, x), tree)
@@ -141,7 +136,7 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     def cell_inputs(init: Any, xs: Any) -> Any:
         def previous(first: Array, carry: Array) -> Array:
             if dtypes.is_inexact(first.dtype):
-                first = tiles.broadcast(first, offsets, capacity)
+                first = broadcast(first, offsets, capacity)
             else:
                 first = take_rows(first, offset_math.segment_ids(offsets, capacity))
             return where_rows(starts, first, jnp.roll(carry, -1 if reverse else 1, 0))
@@ -160,11 +155,21 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     last = jnp.where(empty, -1, offsets[:-1] if reverse else offsets[1:] - 1)
     init_dots = jvp_of_perturbed(_floats, [init], [tangents[1]])
     final_dots = [
-        where_rows(empty, first, rows.gather(dot, last, unique=True))
+        where_rows(empty, first, gather(dot, last, repeats=1))
         for first, dot in zip(init_dots, carry_dots, strict=True)
     ]
     floats = [*final_dots, *carry_dots, *output_dots]
     return result, _with_floats(result, floats, lambda x: np.zeros(x.shape, jax.dtypes.float0))
 
 
-run.defjvp(_run_jvp, symbolic_zeros=True)
+_run.defjvp(_run_jvp, symbolic_zeros=True)
+
+
+@jit(4, 5)
+def run(
+    cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool, carries: bool = False
+) -> tuple[Any, Any]:
+    """Returns the final carries, and each slot's output or, if `carries`, its new carry."""
+    final, *per_slot = _run(cell, *vary_like((init, xs, offsets)), reverse)
+    final = jax.tree.map(lambda x: validity.mark_unreadable(x, offsets, row_count(xs)), final)
+    return final, per_slot[0 if carries else 1]

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxseq._core import checks
+from jaxseq._base import checks, coerce
 
 Weights = tuple[Array, Array, Array | None, Array | None]
 _TORCH_KEY = re.compile(r"(weight|bias)_(ih|hh)_l(\d+)(_reverse)?")
@@ -15,7 +15,7 @@ _TORCH_KEY = re.compile(r"(weight|bias)_(ih|hh)_l(\d+)(_reverse)?")
 
 def _as_weight(x: Any, name: str, shape: Sequence[int | str]) -> Array:
     """Checks an array against a shape in which a name stands for any size."""
-    array = jnp.asarray(checks.as_array(x, name))
+    array = jnp.asarray(coerce.as_array(x, name))
     sizes = zip(array.shape, shape, strict=False)
     if array.ndim != len(shape) or any(
         isinstance(want, int) and got != want for got, want in sizes

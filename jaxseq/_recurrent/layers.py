@@ -1,38 +1,39 @@
 """GRU and LSTM layers over whole sequences, alone or stacked."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._core import checks, nesting
-from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import iota, where_rows
-from jaxseq._core.checks import Values
+from jaxseq._base import checks, coerce
+from jaxseq._base.coerce import Values
+from jaxseq._base.indexing import iota, where_rows
+from jaxseq._base.transforms import custom_jvp, jit, jvp_of_perturbed, vary_like
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged
-from jaxseq._core.transforms import jit, vary_like
-from jaxseq._recurrent import cells
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._recurrent import cells, derivative
 from jaxseq._recurrent.cells import State
-from jaxseq._recurrent.derivative import jvp_of_perturbed
-from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, check_params
-from jaxseq._recurrent.scan import run_cell, trace_cell
+from jaxseq._recurrent.params import CellParams, GRUParams, Layer, LSTMParams, as_params
+from jaxseq._recurrent.scan import trace_cell
 
 Stack = Sequence[Sequence[CellParams]]
 """For each layer, the params of its directions."""
+StackState = Array | tuple[Array, Array]
+"""`h` for a stack of GRUs, and `(h, c)` for one of LSTMs."""
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _project(kernel: Array, x: Array, used: Array, precision: Any) -> Array:
+@custom_jvp
+def _project(kernel: Array, x: Array, used: Array, *, precision: Any) -> Array:
     """The inputs' share of every gate. The loop never reads the tail, so it is left as it is."""
     # XLA drops this mask. `vmap` needs it, to batch this just as it batches the derivative rule.
     return jnp.dot(where_rows(used | True, x), kernel, precision=precision)
 
 
-def _project_jvp(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _project_jvp(primals: Any, tangents: Any, *, precision: Any) -> tuple[Array, Array]:
     def masked(kernel: Array, x: Array) -> Array:
         return jnp.dot(where_rows(primals[2], x), kernel, precision=precision)
 
@@ -48,10 +49,13 @@ def _direction(
     def cell(state: State, projected: Array) -> tuple[State, None]:
         return cells.step(params, state, projected, precision), None
 
+    # Weights that vary as the batch does can have their gradient cut on a shard that is empty.
     params = vary_like(params, init, x, offsets)
-    operands = vary_like((params.input_kernel, x, offset_math.used(offsets, len(x))))
-    traced = trace_cell(cell, init, _project(*operands, precision), offsets)
-    final, states = run_cell(*traced, offsets, reverse, True)
+    used = offset_math.used(offsets, len(x))
+    projected = _project(params.input_kernel, x, used, precision=precision)
+    final, states = derivative.run(
+        *trace_cell(cell, init, projected, offsets), offsets, reverse, True
+    )
     return final, states[0]
 
 
@@ -88,17 +92,19 @@ def _run(
         x = jnp.concatenate(outputs, axis=1)
     final = tuple(map(jnp.stack, zip(*finals, strict=True))) if stacked else finals[0]
     result = final, x.reshape(*inputs.shape[:-1], x.shape[1])
-    return jax.tree.map(lambda y: y.astype(dtype), result)  # type: ignore[no-any-return]
+    return cast(tuple[State, Array], jax.tree.map(lambda y: y.astype(dtype), result))
 
 
-def _checked_run(stack: Stack, x: Any, state: Any, op: str, reverse: bool, precision: Any) -> Any:
+def _checked_run(
+    stack: Stack, x: Any, state: Any, op: str, reverse: bool, precision: Any
+) -> tuple[Any, Ragged | Array]:
     params, stacked = stack[0][0], op == "rnn"
     if isinstance(x, Ragged):
-        (values, offsets), batch, ndim = nesting.unpack_flat(x, "x", op), len(x), 2
+        (values, offsets), batch, ndim = unpacking.unpack_flat(x, "x", op), len(x), 2
     else:
         if isinstance(x, jax.Array | np.ndarray) and x.ndim == 3:
             checks.check_size(x.shape[0] * x.shape[1], "B * T")
-        values, offsets, ndim = checks.as_array(x, "x"), None, 3
+        values, offsets, ndim = coerce.as_array(x, "x"), None, 3
         batch = len(values) if values.ndim else 0
     if values.ndim != ndim:
         raise ValueError(
@@ -121,6 +127,24 @@ def _checked_run(stack: Stack, x: Any, state: Any, op: str, reverse: bool, preci
     )
 
 
+@overload
+def gru(
+    params: GRUParams,
+    x: Ragged,
+    *,
+    state: Values | None = None,
+    reverse: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[Array, Ragged]: ...
+@overload
+def gru(
+    params: GRUParams,
+    x: Values,
+    *,
+    state: Values | None = None,
+    reverse: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[Array, Array]: ...
 def gru(
     params: GRUParams,
     x: Ragged | Values,
@@ -128,7 +152,7 @@ def gru(
     state: Values | None = None,
     reverse: bool = False,
     precision: lax.PrecisionLike = None,
-) -> tuple[Array, Any]:
+) -> tuple[Array, Ragged | Array]:
     """Runs a GRU along every sequence. Half precision is computed in float32.
 
     Args:
@@ -147,10 +171,29 @@ def gru(
         >>> state.shape, outputs.values.shape
         ((2, 4), (7, 4))
     """
-    check_params(params, GRUParams, "params")
-    return _checked_run([[params]], x, state, "gru", reverse, precision)  # type: ignore[no-any-return]
+    return _checked_run(
+        [[as_params(params, GRUParams, "params")]], x, state, "gru", reverse, precision
+    )
 
 
+@overload
+def lstm(
+    params: LSTMParams,
+    x: Ragged,
+    *,
+    state: tuple[Values, Values] | None = None,
+    reverse: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[tuple[Array, Array], Ragged]: ...
+@overload
+def lstm(
+    params: LSTMParams,
+    x: Values,
+    *,
+    state: tuple[Values, Values] | None = None,
+    reverse: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> tuple[tuple[Array, Array], Array]: ...
 def lstm(
     params: LSTMParams,
     x: Ragged | Values,
@@ -158,7 +201,7 @@ def lstm(
     state: tuple[Values, Values] | None = None,
     reverse: bool = False,
     precision: lax.PrecisionLike = None,
-) -> tuple[tuple[Array, Array], Any]:
+) -> tuple[tuple[Array, Array], Ragged | Array]:
     """Runs an LSTM along every sequence: as `gru`, with a state `(h, c)` of two `[B, H]` arrays.
 
     Example:
@@ -167,8 +210,9 @@ def lstm(
         >>> c.shape, outputs.values.shape
         ((2, 4), (7, 4))
     """
-    check_params(params, LSTMParams, "params")
-    return _checked_run([[params]], x, state, "lstm", reverse, precision)  # type: ignore[no-any-return]
+    return _checked_run(
+        [[as_params(params, LSTMParams, "params")]], x, state, "lstm", reverse, precision
+    )
 
 
 def _as_stack(layers: Any) -> Stack:
@@ -186,10 +230,9 @@ def _as_stack(layers: Any) -> Stack:
             )
         stack.append(list(layer) if isinstance(layer, list | tuple) else [layer])
         first = stack[0][0]
+        cls = LSTMParams if isinstance(first, LSTMParams) else GRUParams
+        stack[i] = [as_params(params, cls, f"layers[{i}]") for params in stack[i]]
         for params in stack[i]:
-            check_params(
-                params, LSTMParams if isinstance(first, LSTMParams) else GRUParams, f"layers[{i}]"
-            )
             sizes = (
                 (len(stack[i - 1]) * first.hidden_size if i else first.input_size),
                 first.hidden_size,
@@ -202,13 +245,29 @@ def _as_stack(layers: Any) -> Stack:
     return stack
 
 
+@overload
 def rnn(
-    layers: Sequence[Any],
+    layers: Sequence[Layer],
+    x: Ragged,
+    *,
+    state: Values | None = None,
+    precision: lax.PrecisionLike = None,
+) -> tuple[StackState, Ragged]: ...
+@overload
+def rnn(
+    layers: Sequence[Layer],
+    x: Values,
+    *,
+    state: Values | None = None,
+    precision: lax.PrecisionLike = None,
+) -> tuple[StackState, Array]: ...
+def rnn(
+    layers: Sequence[Layer],
     x: Ragged | Values,
     *,
-    state: Any = None,
+    state: Values | None = None,
     precision: lax.PrecisionLike = None,
-) -> tuple[Any, Any]:
+) -> tuple[StackState, Ragged | Array]:
     """Runs stacked, possibly bidirectional layers, as `torch.nn.GRU` and `torch.nn.LSTM` do.
 
     Args:
@@ -227,4 +286,4 @@ def rnn(
         >>> state.shape, outputs.values.shape
         ((2, 3, 4), (7, 8))
     """
-    return _checked_run(_as_stack(layers), x, state, "rnn", False, precision)  # type: ignore[no-any-return]
+    return _checked_run(_as_stack(layers), x, state, "rnn", False, precision)

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxseq._core import checks, dtypes
+from jaxseq._base import checks, coerce, dtypes
 from jaxseq._recurrent import foreign, storage
 
 Activation = Callable[[Array], Array]
@@ -318,7 +318,11 @@ class LSTMParams(CellParams):
         return cls(*weights, activation=activation, gate_activation=gate_activation)
 
 
-def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[Any]:
+Layer: TypeAlias = GRUParams | LSTMParams | Sequence[GRUParams | LSTMParams]
+"""The params of one direction, or a `(forward, backward)` pair."""
+
+
+def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[Layer]:
     """Imports all layers of a `torch.nn.GRU` or `torch.nn.LSTM`, for `rnn`.
 
     Returns:
@@ -338,7 +342,7 @@ def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-def check_params(params: Any, cls: type[CellParams], name: str) -> None:
+def as_params(params: Any, cls: type[CellParams], name: str) -> CellParams:
     """Checks the class and shapes. Unflattening cannot, as leaves may then be placeholders."""
     if not isinstance(params, cls):
         raise TypeError(f"{name} must be a {cls.__name__}, got {checks.describe(params)}.")
@@ -352,3 +356,5 @@ def check_params(params: Any, cls: type[CellParams], name: str) -> None:
                 f"{name}.{field} must have shape {expected} for H = {size}, got {shape}. "
                 "Run stacked params under jax.vmap."
             )
+    checked: CellParams = jax.tree.map(lambda x: coerce.as_array(x, name), params)
+    return checked

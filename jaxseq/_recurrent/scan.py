@@ -1,45 +1,40 @@
 """`lax.scan` for every sequence at once."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, overload
 
 import jax
 from jax import Array
 
-from jaxseq._core import checks, nesting, program
-from jaxseq._core import offsets as offset_math
-from jaxseq._core.ragged import Ragged
-from jaxseq._core.transforms import jit, vary_like
+from jaxseq._base import checks, coerce
+from jaxseq._base.transforms import PyTree, Tree
+from jaxseq._core import callables, unpacking
+from jaxseq._core.ragged import Ragged, nest_each
+from jaxseq._kernels.recurrence import Cell
 from jaxseq._recurrent import derivative
-from jaxseq._recurrent.loop import Cell
 
 
-def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[program.Program, Any, Any]:
+def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[callables.Program, Any, Any]:
     """Traces `f` on one carry and one element, and returns it with `init` and `xs` to match."""
 
     def checked(carry: Any, x: Any) -> Any:
         result = f(carry, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"f must return a pair (carry, y), got {checks.describe(result)}.")
-        program.check_like(result[0], carry, "f must return a carry like one row of init")
-        return vary_like(jax.tree.map(jax.numpy.asarray, tuple(result)), carry, x)
+        callables.check_like(result[0], carry, "f must return a carry like one row of init")
+        return jax.tree.map(jax.numpy.asarray, tuple(result))
 
-    cell, (init, xs) = program.trace_loop(checked, (init, xs), offsets, program.row_type)
+    cell, (init, xs) = callables.trace_loop(checked, (init, xs), offsets, callables.row_type)
     return cell, init, xs
 
 
-@jit(4, 5)
-def run_cell(
-    cell: program.Program, init: Any, xs: Any, offsets: Array, reverse: bool, carries: bool = False
-) -> tuple[Any, Any]:
-    """Returns the final carries, and each slot's output or, if `carries`, its new carry."""
-    capacity = len(jax.tree.leaves(xs)[0])
-    init, xs, offsets = vary_like((init, xs, offsets))
-    final, *per_slot = derivative.run(cell, init, xs, offsets, reverse)
-    final = jax.tree.map(lambda x: offset_math.mark_unreadable(x, offsets, capacity), final)
-    return final, per_slot[0 if carries else 1]
-
-
-def scan(f: Cell, init: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, Any]:
+@overload
+def scan(
+    f: Callable[[Tree, Any], tuple[Tree, Array]], init: Tree, xs: PyTree, *, reverse: bool = False
+) -> tuple[Tree, Ragged]: ...
+@overload
+def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tree, PyTree]: ...
+def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tree, PyTree]:
     """Runs a recurrent cell along every sequence, with no work spent on padding.
 
     There is no maximum length, and every mode and order of differentiation works, also for
@@ -63,13 +58,13 @@ def scan(f: Cell, init: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, An
         >>> before
         Ragged([[0, 1, 3], [], [0]], dtype=int32, capacity=4)
     """
-    values, levels = nesting.unpack_tree(xs, "xs")
-    nesting.refuse_nested(levels, "xs", "scan")
+    values, levels = unpacking.unpack_tree(xs, "xs")
+    unpacking.refuse_nested(levels, "xs", "scan")
     offsets, batch = levels[0], len(levels[0]) - 1
 
     def as_carry(path: Any, leaf: Any) -> Array:
         name = f"init{jax.tree_util.keystr(path)}"
-        array = checks.as_array(leaf, name)
+        array = coerce.as_array(leaf, name)
         if array.shape[:1] != (batch,):
             raise ValueError(
                 f"{name} must have a leading axis with a row for each of the {batch} sequences, "
@@ -78,7 +73,7 @@ def scan(f: Cell, init: Any, xs: Any, *, reverse: bool = False) -> tuple[Any, An
         return array
 
     init = jax.tree.map_with_path(as_carry, init)
-    program.initialise(f, init, values)
+    callables.initialise(f, init, values)
     cell, init, values = trace_cell(f, init, values, offsets)
-    final, ys = run_cell(cell, init, values, offsets, bool(reverse))
-    return final, jax.tree.map(lambda y: Ragged.unchecked(y, offsets), ys)
+    final, ys = derivative.run(cell, init, values, offsets, bool(reverse))
+    return final, nest_each(ys, levels)

@@ -1,37 +1,29 @@
 """Running results within each sequence."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import Array
 
-from jaxseq._core import dtypes, nesting, prefix, program, slotwise
-from jaxseq._core import offsets as offset_math
-from jaxseq._core.arrays import where_rows
-from jaxseq._core.primitives import linear
-from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._core.transforms import vary_like
-
-
-def _running_sum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
-    sums = prefix.running_sum(dtypes.widen(x), offsets, reverse).astype(x.dtype)
-    if exclusive:
-        return prefix.shift(sums, offsets, 0, reverse)
-    return where_rows(offset_math.used(offsets, len(x)), sums)
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import row_count, where_rows
+from jaxseq._base.transforms import Tree
+from jaxseq._core import callables, nesting, slotwise, unpacking
+from jaxseq._core.ragged import Ragged, V, unpack
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import segment_scan
+from jaxseq._kernels.barrier import pinned
 
 
 @nesting.per_slot
 def _cumsum(x: Array, offsets: Array, *, reverse: bool, exclusive: bool) -> Array:
     if x.dtype == bool:
         x = x.astype(dtypes.of_sum(x.dtype))
-    kernel = functools.partial(_running_sum, exclusive=exclusive)
-    forward, transpose = (functools.partial(kernel, reverse=way) for way in (reverse, not reverse))
-    return linear(forward, transpose, x, offsets)
+    return segment_scan.cumsum(x, offsets, reverse, exclusive)
 
 
-def cumsum(r: Ragged, *, reverse: bool = False, exclusive: bool = False) -> Ragged:
+def cumsum(r: Ragged[V], *, reverse: bool = False, exclusive: bool = False) -> Ragged[V]:
     """The running sum within each sequence. Shapes are kept.
 
     As in `jnp.cumsum`, integers keep their dtype: cast narrow ones first if they could overflow.
@@ -49,19 +41,20 @@ def cumsum(r: Ragged, *, reverse: bool = False, exclusive: bool = False) -> Ragg
 
 
 @nesting.per_slot
-def _associative_scan(xs: Any, offsets: Array, combine: program.Program, *, reverse: bool) -> Any:
-    used = offset_math.used(offsets, len(jax.tree.leaves(xs)[0]))
-    filled = jax.tree.map(lambda x: slotwise.fill_tail(dtypes.widen(x), used), xs)
+def _associative_scan(xs: Any, offsets: Array, combine: callables.Program, *, reverse: bool) -> Any:
+    used = offset_math.used(offsets, row_count(xs))
+    # The derivative of a maximum compares its result with the inputs.
+    filled = jax.tree.map(lambda x: slotwise.fill_tail(dtypes.widen(pinned(x)), used), xs)
     combine = slotwise.freeze_if_unused(combine, used)
-    result = prefix.inclusive(jax.vmap(combine), filled, offsets, reverse)
+    result = segment_scan.inclusive(jax.vmap(combine), filled, offsets, reverse)
     return jax.tree.map(lambda y, x: where_rows(used, y.astype(x.dtype)), result, xs)
 
 
 def _widened_row(array_type: Any) -> Any:
-    return program.row_type(array_type).update(dtype=dtypes.accumulator(array_type.dtype))
+    return callables.row_type(array_type).update(dtype=dtypes.accumulator(array_type.dtype))
 
 
-def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, *, reverse: bool = False) -> Any:
+def associative_scan(fn: Callable[[Any, Any], Any], elems: Tree, *, reverse: bool = False) -> Tree:
     """`lax.associative_scan` within each sequence, in parallel.
 
     Args:
@@ -83,14 +76,14 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, *, reverse: bool
         >>> js.associative_scan(chain, (decay, reward), reverse=True)[1]
         Ragged([[1.75, 1.5, 1.], [6., 4.]], dtype=float32, capacity=5)
     """
-    xs, levels = nesting.unpack_tree(elems, "elems")
+    xs, levels = unpacking.unpack_tree(elems, "elems")
 
     def on_rows(a: Any, b: Any) -> Any:
         pair = jax.tree.map(lambda x: x[None], (a, b))
         result = jax.tree.map(dtypes.widen, fn(*pair))
-        program.check_like(result, pair[0], "fn must return what it gets")
+        callables.check_like(result, pair[0], "fn must return what it gets")
         leaves = [x[0] for x in jax.tree.leaves(result)]
-        return vary_like(jax.tree.unflatten(jax.tree.structure(a), leaves), a)
+        return jax.tree.unflatten(jax.tree.structure(a), leaves)
 
-    combine, (xs, _) = program.trace_loop(on_rows, (xs, xs), levels, retype=_widened_row)
-    return _associative_scan(xs, levels, combine, reverse=bool(reverse))
+    combine, (xs, _) = callables.trace_loop(on_rows, (xs, xs), levels, retype=_widened_row)
+    return cast(Tree, _associative_scan(xs, levels, combine, reverse=bool(reverse)))

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of sequences: checks, dtypes, derivative rules, the dispatcher."""

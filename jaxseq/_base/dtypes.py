@@ -1,0 +1,87 @@
+"""Result and accumulator dtypes, and the special values of each dtype."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def canonical(dtype: Any) -> np.dtype:
+    """The dtype that JAX uses for `dtype` under the current x64 setting."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@functools.cache
+def is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_numeric(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype.kind in "biu" or is_inexact(dtype))
+
+
+def promote(*operands: Any) -> np.dtype:
+    """The common dtype. Ops that mix dtypes by design do so under strict promotion too."""
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(jnp.result_type(*operands))
+
+
+def of_sum(dtype: np.dtype) -> np.dtype:
+    """The dtype of `jnp.sum` and `jnp.prod`."""
+    if is_inexact(dtype):
+        return dtype
+    return canonical(np.uint64 if dtype.kind == "u" else np.int64)
+
+
+def of_mean(dtype: np.dtype) -> np.dtype:
+    """The dtype of `jnp.mean`."""
+    if is_inexact(dtype):
+        return dtype
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
+def accumulator(dtype: Any) -> np.dtype:
+    """float32 for half precision; any other dtype is its own accumulator."""
+    dtype = np.dtype(dtype)
+    return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
+
+
+def widen(x: Array) -> Array:
+    """Casts half precision to float32."""
+    return x.astype(accumulator(x.dtype))
+
+
+def as_float(x: Array) -> Array:
+    """Casts to the float dtype in which a mean of `x` accumulates."""
+    return x.astype(accumulator(of_mean(x.dtype)))
+
+
+def missing(dtype: Any) -> np.ndarray:
+    """What an out-of-range read gives: NaN, or 0 where there is none."""
+    return np.asarray(np.nan if is_inexact(dtype) else 0, dtype)
+
+
+def limits(dtype: Any) -> tuple[Any, Any]:
+    """The lowest and highest values of `dtype`."""
+    if is_inexact(dtype):
+        return -np.inf, np.inf
+    if dtype == np.bool_:
+        return False, True
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def saturate_to_int32(x: Array) -> Array:
+    """Casts integers so that an out-of-range index stays out of range."""
+    low, high = limits(x.dtype)
+    bounds = np.asarray([max(low, -(2**31)), min(high, 2**31 - 1)], x.dtype)
+    return jnp.clip(x, bounds[0], bounds[1]).astype(jnp.int32)
+
+
+def of_pooling(dtype: np.dtype, mode: str) -> np.dtype:
+    """The dtype of a reduction in one of the modes of `pool`."""
+    if mode == "sum":
+        return of_sum(dtype)
+    return of_mean(dtype) if mode in ("mean", "sqrt") else dtype

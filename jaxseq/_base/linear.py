@@ -1,0 +1,134 @@
+"""Linear kernels with a given transpose, as one JAX primitive.
+
+No kernel is ever differentiated, so each may hold loops with traced bounds and per-platform code,
+and derivatives of every order run on the same few kernels.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxseq._base.transforms import vary_like
+
+Kernel = Callable[..., Array]
+Pull = Callable[..., Sequence[Array | None]]
+
+
+class _Rule(NamedTuple):
+    kernel: Kernel  # Jitted, so that it is traced once.
+    pull: Pull | None  # `(cotangent, *operands)`, with None for those that it is asked for.
+    arity: int  # How many operands it is linear in. The rest are indices.
+    separately: bool = False  # Linear in each, as a product is, and not in all together.
+
+
+def _bind(rule: _Rule, *operands: Any) -> Array:
+    return cast(Array, _linear_p.bind(*vary_like(operands), rule=rule))
+
+
+def linear(forward: Kernel, transpose: Kernel, x: Array, *indices: Array) -> Array:
+    """Returns `forward(x, *indices)`, a linear function of `x` with the given transpose."""
+
+    def pull(cotangent: Array, *indices: Array) -> tuple[Array]:
+        return (linear(transpose, forward, cotangent, *indices),)
+
+    return jointly_linear(forward, pull, [x], *indices)
+
+
+def jointly_linear(kernel: Kernel, pull: Pull, xs: Sequence[Array], *indices: Array) -> Array:
+    """Returns `kernel(*xs, *indices)`, which is linear in all `xs` together.
+
+    `pull(cotangent, *indices)` gives their cotangents, in ops that have derivatives of their own.
+    """
+    arity = len(xs)
+
+    def pull_all(cotangent: Array, *operands: Any) -> Sequence[Array | None]:
+        return pull(cotangent, *operands[arity:])
+
+    return _bind(_Rule(jax.jit(kernel), pull_all, arity), *xs, *indices)
+
+
+def bilinear(kernels: Sequence[Kernel], factors: Sequence[Array | None], *indices: Array) -> Array:
+    """Returns the one of three `factors` that is None, as a product of the other two.
+
+    `kernels[i](*the other two, *indices)` gives factor `i`. The three are each other's transposes,
+    as are the products that give `C = A @ B`, the gradient of `A` and the gradient of `B`.
+    """
+    (wanted,) = (i for i, x in enumerate(factors) if x is None)
+
+    def pull(cotangent: Array, a: Array | None, b: Array | None, *indices: Array) -> Any:
+        known = [a, b]
+        known.insert(wanted, cotangent)
+        pulled = bilinear(kernels, known, *indices)
+        return (pulled, None) if a is None else (None, pulled)
+
+    rule = _Rule(jax.jit(kernels[wanted]), pull, 2, separately=True)
+    return _bind(rule, *(x for x in factors if x is not None), *indices)
+
+
+def opaque(kernel: Kernel, x: Array, *others: Any) -> Array:
+    """Calls a jitted kernel that has no derivative, as a single primitive."""
+    return _bind(_Rule(kernel, None, 1), x, *others)
+
+
+def _apply(*operands: Array, rule: _Rule) -> Array:
+    return rule.kernel(*operands)
+
+
+def _result_type(*operands: Any, rule: _Rule) -> Any:
+    result = jax.make_jaxpr(rule.kernel)(*operands).out_avals[0]
+    return result.update(manual_axis_type=operands[0].manual_axis_type)
+
+
+def _jvp(primals: Any, tangents: Any, *, rule: _Rule) -> Any:
+    result = _bind(rule, *primals)
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    if rule.pull is None:
+        raise NotImplementedError("An opaque kernel must stay beneath a derivative rule.")
+    dots = tangents[: rule.arity]
+    if not rule.separately:
+        return result, _bind(rule, *map(ad.instantiate_zeros, dots), *primals[rule.arity :])
+    live = [i for i, dot in enumerate(dots) if not isinstance(dot, ad.Zero)]
+    terms = [_bind(rule, *primals[:i], dots[i], *primals[i + 1 :]) for i in live]
+    return result, functools.reduce(lax.add, terms)
+
+
+def _transpose(cotangent: Any, *operands: Any, rule: _Rule) -> Any:
+    known = [None if ad.is_undefined_primal(x) else x for x in operands]
+    pulled = cast(Pull, rule.pull)(ad.instantiate_zeros(cotangent), *known)
+    return [pulled[i] if x is None else None for i, x in enumerate(known)]
+
+
+@functools.lru_cache(maxsize=256)
+def _mapped(kernel: Kernel, axes: tuple[int | None, ...]) -> Kernel:
+    return jax.jit(jax.vmap(kernel, axes))
+
+
+def _batch(mapped: Any, operands: Any, axes: Any, *, rule: _Rule) -> tuple[Array, int | None]:
+    if all(axis is None for axis in axes):
+        return _bind(rule, *operands), None
+
+    def unmap(x: Array | None, axis: int | None) -> Array | None:
+        return x if x is None else x.sum(0) if axis is None else jnp.moveaxis(x, 0, axis)
+
+    def pull(cotangent: Array, *known: Any) -> list[Array | None]:
+        pulled = jax.vmap(cast(Pull, rule.pull), (0, *axes))(cotangent, *known)
+        return list(map(unmap, pulled, axes))
+
+    kernel = _mapped(rule.kernel, tuple(axes))
+    return _bind(rule._replace(kernel=kernel, pull=rule.pull and pull), *operands), 0
+
+
+_linear_p = Primitive("jaxseq_linear")
+_linear_p.def_impl(_apply)
+_linear_p.def_abstract_eval(_result_type)
+mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False))
+ad.primitive_jvps[_linear_p] = _jvp
+ad.primitive_transposes[_linear_p] = _transpose
+batching.fancy_primitive_batchers[_linear_p] = _batch

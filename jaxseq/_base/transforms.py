@@ -1,0 +1,113 @@
+"""Helpers for code that runs under `jit`, `vmap` and `shard_map`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+PyTree: TypeAlias = Any
+"""Arrays or batches in any structure of tuples, dicts and the like, which no type can describe."""
+Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+
+
+def jit(*static: int | str) -> Callable[[Function], Function]:
+    """`jax.jit` with the given static positions or names, keeping the signature for mypy."""
+    numbers = [x for x in static if isinstance(x, int)] or None
+    names = [x for x in static if isinstance(x, str)] or None
+    return lambda fn: cast(Any, jax.jit(fn, static_argnums=numbers, static_argnames=names))
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which any leaf differs from device to device."""
+    traced = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
+    return frozenset().union(*[jax.typeof(x).manual_axis_type.varying for x in traced])
+
+
+def _vary_over(tree: Tree, axes: frozenset[Any]) -> Tree:
+    def vary(leaf: Array) -> Any:
+        lacking = tuple(sorted(axes - varying_axes(leaf), key=str))
+        return lax.pcast(leaf, lacking, to="varying") if lacking else leaf
+
+    return jax.tree.map(vary, tree) if axes else tree
+
+
+def vary_like(tree: Tree, *others: Any) -> Tree:
+    """Marks every leaf as varying over all `shard_map` axes that `tree` or `others` vary over.
+
+    Loop carries need this to keep their type. A custom derivative rule needs it to be right:
+    the cast's transpose is what adds up the devices' gradients for a replicated operand. The
+    helpers for rules and loops apply it, so ops and kernels never do.
+    """
+    return _vary_over(tree, varying_axes((tree, others)))
+
+
+def _axes_of_result(fn: Callable[..., Any], *args: Any) -> frozenset[Any]:
+    """The `shard_map` axes that `fn(*args)` would vary over, through what it closes over too."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return frozenset()
+    types = jax.make_jaxpr(fn)(*args).out_avals
+    return frozenset().union(*[x.manual_axis_type.varying for x in types])
+
+
+def steady_carry(step: Callable[[Tree], Any], carry: Tree) -> Tree:
+    """Casts a loop's first carry to the type that it would have after any number of steps."""
+    carry = vary_like(carry)
+    return _vary_over(carry, _axes_of_result(step, carry))
+
+
+def alike(branches: Sequence[Callable[[], Tree]]) -> list[Callable[[], Tree]]:
+    """Casts the results of a conditional's branches to one type."""
+    axes = frozenset().union(*map(_axes_of_result, branches))
+
+    def run(branch: Callable[[], Tree]) -> Tree:
+        return _vary_over(branch(), axes)
+
+    return [functools.partial(run, branch) for branch in branches]
+
+
+class custom_jvp(Generic[Arguments, Tree]):
+    """`jax.custom_jvp`, right under `shard_map`. Keywords are static, and reach the rule too."""
+
+    def __init__(self, fn: Callable[Arguments, Tree]) -> None:
+        self.fn: Callable[..., Tree] = fn
+
+    def defjvp(self, rule: Callable[..., tuple[Tree, Any]], symbolic_zeros: bool = False) -> None:
+        self.rule, self.symbolic_zeros = rule, symbolic_zeros
+
+    def __call__(self, *operands: Arguments.args, **options: Arguments.kwargs) -> Tree:
+        fn = jax.custom_jvp(functools.partial(self.fn, **options))
+        fn.defjvp(functools.partial(self.rule, **options), self.symbolic_zeros)
+        return fn(*vary_like(operands))
+
+
+def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """The tangent of `fn(*primals)`, with no work spent on operands that are constant."""
+    (leaves, tree), dots = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    live = [
+        i for i, dot in enumerate(dots) if not isinstance(dot, jax.custom_derivatives.SymbolicZero)
+    ]
+
+    def of_live(*values: Array) -> Any:
+        given = dict(zip(live, values, strict=True))
+        return fn(*jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_live, [leaves[i] for i in live], [dots[i] for i in live])[1]
+
+
+@jax.custom_batching.custom_vmap
+def max_over_vmap(x: Array) -> Array:
+    """Returns `x`, or under `vmap` its unbatched maximum over the mapped axes.
+
+    A batched loop bound or predicate would make every step select over the whole carry.
+    """
+    return x
+
+
+@max_over_vmap.def_vmap
+def _max_over_vmap_rule(size: int, batched: Sequence[bool], x: Array) -> tuple[Array, bool]:
+    return max_over_vmap(jnp.max(x, axis=0, initial=jnp.zeros((), x.dtype))), False

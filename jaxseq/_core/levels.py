@@ -1,0 +1,110 @@
+"""Checks on the offsets of a batch, which has been taken apart into values and levels."""
+
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxseq._base import checks, coerce
+from jaxseq._base.indexing import any_set
+from jaxseq._base.transforms import jit
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import validity
+from jaxseq._kernels.offsets import Levels
+
+
+def validate(offsets: np.ndarray, capacity: int, name: str) -> None:
+    """Raises unless concrete offsets are valid."""
+    if offsets[-1] > capacity:
+        raise ValueError(
+            f"{name} end at {offsets[-1]}, past the capacity of {capacity}. Give the values more "
+            "slots. If this came out of jit, an op there outgrew its capacity or got bad input."
+        )
+    if offsets[0] != 0:
+        raise ValueError(
+            f"{name} must start at 0, got {offsets[0]}. Slice the values and subtract the first "
+            "offset; to split a batch over devices, give each shard its own offsets "
+            "(batches(..., num_shards=))."
+        )
+    falls = offsets[1:] < offsets[:-1]
+    if np.count_nonzero(falls):
+        at = int(falls.argmax())
+        raise ValueError(
+            f"{name} must never decrease, but go from {offsets[at]} to {offsets[at + 1]} at index "
+            f"{at + 1}. If these are lengths, use from_lengths."
+        )
+
+
+def refuse_stacked(offsets: Any, name: str) -> None:
+    if getattr(offsets, "ndim", 1) > 1:
+        raise ValueError(
+            f"{name} is a stack of batches (its offsets have shape {offsets.shape}), which is for "
+            "transport only. Map over the leading axis with jax.vmap."
+        )
+
+
+@jit(1)
+def _invalidate_unless_valid(offsets: Array, capacity: int) -> Array:
+    return validity.invalidate(offsets, capacity, bad=~validity.is_valid(offsets, capacity))
+
+
+def as_new_offsets(offsets: Array, capacity: int) -> Array:
+    """Checks what a constructor was given. Traced offsets that are wrong come out invalid."""
+    host = checks.concrete(offsets)
+    if host is None:
+        return _invalidate_unless_valid(offsets, capacity)
+    validate(host, capacity, "offsets")
+    return coerce.on_device(offsets)
+
+
+def as_level(offsets: Any, values: Array, name: str) -> Array:
+    """Checks the type, shape and sharding of one level of the batch called `name`."""
+    level = coerce.as_indices(offsets, f"{name}.offsets", ndim=1)
+    if values.ndim == 0 or len(level) == 0:
+        raise ValueError(
+            f"{name} needs values [N, ...] and offsets [B + 1], got shapes {values.shape} and "
+            f"{level.shape}."
+        )
+    if isinstance(level, jax.Array) and any(jax.typeof(level).sharding.spec):
+        raise ValueError(
+            f"{name}.offsets are split over a mesh axis, which cuts them at the wrong places. Give "
+            "each shard its own offsets: batches(..., num_shards=) with shard_map(jax.vmap(f))."
+        )
+    return level
+
+
+@jit(2)
+def _invalidate_unless_equal(offsets: Array, other: Array, capacity: int) -> Array:
+    differs = offsets != other
+    return validity.invalidate(offsets, capacity, differs[:-1] | differs[1:], bad=any_set(differs))
+
+
+def common_levels(
+    first: Levels, second: Levels, capacities: tuple[int, int], names: str
+) -> tuple[Array, ...]:
+    """The levels that two arguments must share; invalid ones if traced offsets differ."""
+    shared = len(first) == len(second) and all(map(operator.is_, first, second))
+    if shared and capacities[0] == capacities[1]:
+        return tuple(first)
+    sizes = [[len(offsets) - 1 for offsets in levels] for levels in (first, second)]
+    if sizes[0] != sizes[1] or capacities[0] != capacities[1]:
+        raise ValueError(
+            f"{names} must have equal offsets and capacity, got {sizes[0]} sequences in "
+            f"{capacities[0]} slots and {sizes[1]} sequences in {capacities[1]} slots."
+        )
+    levels, limits = [], offset_math.capacities(first, capacities[0])
+    for mine, theirs, capacity in zip(first, second, limits, strict=True):
+        if mine is not theirs:
+            a, b = checks.concrete(mine), checks.concrete(theirs)
+            if a is None or b is None:
+                mine = _invalidate_unless_equal(mine, theirs, capacity)
+            elif (a != b).any():
+                at = int((a != b).argmax())
+                raise ValueError(
+                    f"{names} must have equal offsets, but offset {at} is {a[at]} in one and "
+                    f"{b[at]} in the other. Build one from the other with with_values."
+                )
+        levels.append(mine)
+    return tuple(levels)

@@ -1,0 +1,1 @@
+"""Arrays and offsets in, arrays out. The portable form of each kernel suits an accelerator."""

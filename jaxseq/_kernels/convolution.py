@@ -1,0 +1,32 @@
+"""A convolution that stops at the ends of each sequence, with no `[N, K, D]` array."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxseq._base import platform
+from jaxseq._base.indexing import from_blocks, pad_rows, where_rows
+from jaxseq._kernels import neighbours
+from jaxseq._kernels.cpu import convolution as cpu
+
+_TAPS = 4  # In each product. Their inputs are stored side by side.
+
+
+@platform.transparent_kernel(cpu=cpu.tap_by_tap)
+def convolve(x: Array, kernel: Array, reach: neighbours.Reach, start: int, precision: Any) -> Array:
+    """`out[t] = sum(x[t + start + j] @ kernel[j])`. Each tap reads a contiguous slice of `x`."""
+
+    def shifted(x: Array, step: int) -> Array:
+        moved = pad_rows(x, -step, step) if abs(step) < len(x) else jnp.zeros_like(x)
+        return where_rows(neighbours.at(reach, step) >= 0, moved)
+
+    def product(x: Array, taps: Array, first: int) -> Array:
+        inputs = jnp.concatenate([shifted(x, first + j) for j in range(len(taps))], 1)
+        return jnp.dot(inputs, from_blocks(taps), precision=precision)
+
+    total = jnp.zeros((len(x), kernel.shape[2]), x.dtype)
+    for j in range(0, len(kernel), _TAPS):
+        total += jax.checkpoint(product, static_argnums=2)(x, kernel[j : j + _TAPS], start + j)
+    return total

@@ -1,0 +1,147 @@
+"""Moving rows by index, with derivatives. Writes out of range are dropped."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxseq._base import dtypes, platform
+from jaxseq._base.indexing import WIDE, iota, put_rows, row_size, take_rows, where_rows, within
+from jaxseq._base.linear import jointly_linear, linear
+from jaxseq._base.transforms import custom_jvp
+from jaxseq._kernels import distinct
+from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.cpu import gather_scatter as cpu
+from jaxseq._kernels.scatter_add import add_rows, sum_by_index
+from jaxseq._kernels.sort import with_places
+from jaxseq._kernels.terms import Terms
+
+
+@platform.kernel(cpu=cpu.gather)
+def _gather_or(x: Array, fill: Array, index: Array) -> Array:
+    return where_rows(within(index, len(x)), take_rows(x, index), fill)
+
+
+def _gather(x: Array, index: Array) -> Array:
+    return _gather_or(x, jnp.zeros((), x.dtype), index)
+
+
+def _ungather(rows: Array, index: Array, size: int, repeats: int | None) -> Array:
+    like = jax.ShapeDtypeStruct((size, *rows.shape[1:]), rows.dtype)
+    if repeats == 1:
+        return put_rows(jnp.zeros_like(like), index, rows, unique=True)
+    return sum_by_index(index, Terms(rows), like, repeats)
+
+
+def gather(
+    x: Array, index: Array, fill: Array | None = None, *, repeats: int | None = None
+) -> Array:
+    """`x[index]`, and where that is out of range the scalar `fill`, or zero.
+
+    `repeats` promises that no row is read more often than that, which simplifies the gradient.
+    """
+    size, dtype = len(x), x.dtype
+    transpose = functools.partial(_ungather, size=size, repeats=repeats)
+
+    def pull(cotangent: Array, index: Array) -> tuple[Array, Array]:
+        filled = where_rows(~within(index, size), cotangent).sum(dtype=dtypes.accumulator(dtype))
+        return linear(transpose, _gather, cotangent, index), filled.astype(dtype)
+
+    if fill is None:
+        rows = linear(_gather, transpose, x, index.reshape(-1))
+    else:
+        rows = jointly_linear(_gather_or, pull, [x, fill], index.reshape(-1))
+    return rows.reshape(index.shape + x.shape[1:])
+
+
+def _gather_along(x: Array, index: Array, axis: int) -> Array:
+    inside = jnp.clip(index, 0, x.shape[axis] - 1)
+    found = jnp.take_along_axis(
+        x, inside, axis, mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    return where_rows(inside == index, found)
+
+
+def _ungather_along(found: Array, index: Array, axis: int, shape: tuple[int, ...]) -> Array:
+    places = [lax.broadcasted_iota(jnp.int32, index.shape, a) for a in range(index.ndim)]
+    places[axis] = index
+    return put_rows(jnp.zeros(shape, found.dtype), tuple(places), found, unique=True)
+
+
+def gather_along(x: Array, index: Array, axis: int = 0) -> Array:
+    """`jnp.take_along_axis`, zero where out of range. No element may be read twice."""
+    if x.size == 0:
+        return jnp.zeros(index.shape, x.dtype)
+    transpose = functools.partial(_ungather_along, axis=axis, shape=x.shape)
+    return linear(functools.partial(_gather_along, axis=axis), transpose, x, index)
+
+
+def _add(total: Array, rows: Array, index: Array) -> Array:
+    return add_rows(total, index, Terms(rows))
+
+
+def scatter_add(total: Array, index: Array, rows: Array) -> Array:
+    """`total[index[i]] += rows[i]`."""
+    if not dtypes.is_inexact(total.dtype):
+        return put_rows(total, index, rows, "max" if total.dtype == bool else "add")
+    return jointly_linear(_add, lambda g, index: (g, gather(g, index)), [total, rows], index)
+
+
+def _last_writes(size: int, index: Array) -> Array:
+    """For each of `size` rows the number of its last write, or -1."""
+    return put_rows(jnp.full(size, -1, jnp.int32), index, iota(len(index)), "max")
+
+
+def _winners(size: int, index: Array) -> Array:
+    """`index`, with -1 for each write that a later one overwrites."""
+    return jnp.where(take_rows(_last_writes(size, index), index) == iota(len(index)), index, -1)
+
+
+def _put_last(dst: Array, rows: Array, index: Array) -> Array:
+    if distinct.are_very_few(len(index), dst):
+        ordered, origin = with_places(index)
+        is_last = (ordered != jnp.roll(ordered, -1)) | (iota(len(index)) == len(index) - 1)
+        return put_rows(dst, where_rows(is_last, ordered, -1), take_rows(rows, origin), unique=True)
+    # One parallel pass over all of `dst`, where that beats a copy and a scatter.
+    if len(dst) <= len(index) * (4 if row_size(dst) < WIDE else 1):
+        winner = _last_writes(len(dst), index)
+        return where_rows(winner < 0, dst, take_rows(rows, winner))
+    return put_rows(dst, _winners(len(dst), index), rows, unique=True)
+
+
+def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
+    """`dst[index[i]] = rows[i]`, where the last of colliding writes wins on every backend."""
+
+    def pull(cotangent: Array, index: Array) -> tuple[Array, Array]:
+        kept = where_rows(_last_writes(len(cotangent), index) < 0, cotangent)
+        return kept, gather(cotangent, _winners(len(cotangent), index), repeats=1)
+
+    return jointly_linear(_put_last, pull, [dst, rows], pinned(index))
+
+
+@custom_jvp
+def scatter_extreme(dst: Array, index: Array, rows: Array, *, mode: str) -> Array:
+    """`dst[index[i]] = mode(dst[index[i]], rows[i])`, "max" or "min". Ties share the gradient."""
+
+    def write(dst: Array, index: Array) -> Array:
+        return put_rows(dtypes.widen(dst), index, dtypes.widen(rows), mode).astype(dst.dtype)
+
+    if dtypes.accumulator(dst.dtype) != dst.dtype and distinct.are_few(len(index), len(dst)):
+        return distinct.on_written_rows(dst, index, write)
+    return write(dst, index)
+
+
+def _scatter_extreme_jvp(primals: Any, tangents: Any, *, mode: str) -> tuple[Array, Array]:
+    dst, index, rows = map(pinned, primals)
+    result = scatter_extreme(dst, index, rows, mode=mode)
+    best = lax.stop_gradient(result)
+    stays, lands = (dst == best) | (dst != dst), (rows == take_rows(best, index)) | (rows != rows)
+    ties = put_rows(stays.astype(jnp.int32), index, lands.astype(jnp.int32), "add")
+    dots = dtypes.widen(tangents[0]), dtypes.widen(tangents[2])
+    total = scatter_add(jnp.where(stays, dots[0], 0), index, jnp.where(lands, dots[1], 0))
+    return result, (total / jnp.maximum(ties, 1).astype(total.dtype)).astype(result.dtype)
+
+
+scatter_extreme.defjvp(_scatter_extreme_jvp)

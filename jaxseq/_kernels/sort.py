@@ -1,0 +1,28 @@
+"""Stable sorting of integer keys."""
+
+from jax import Array, lax
+
+from jaxseq._base import platform
+from jaxseq._base.indexing import iota, per_row, where_rows
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels.cpu import sort as cpu
+from jaxseq._kernels.gpu import sort as gpu
+
+
+@platform.kernel(cpu=cpu.with_places)
+def with_places(keys: Array) -> tuple[Array, Array]:
+    """`[N]` keys in stable order, and the place that each came from."""
+    return lax.sort_key_val(keys, iota(len(keys)))
+
+
+@platform.kernel(cpu=cpu.sorted_slots, gpu=gpu.sorted_slots)
+def sorted_slots(keys: Array, offsets: Array) -> Array:
+    """The slots in stable order of their `[N]` keys within each sequence."""
+    operands = offset_math.segment_ids(offsets, len(keys)), keys, iota(len(keys))
+    return lax.sort(operands, num_keys=3, is_stable=False)[2]
+
+
+def slots_to_positions(slots: Array, offsets: Array, cuts: Array) -> Array:
+    """Turns slots of `offsets`, laid out by `cuts`, into places within their sequences."""
+    starts = offset_math.expand(offsets[:-1], cuts, len(slots))
+    return where_rows(offset_math.used(cuts, len(slots)), slots - per_row(starts, slots.ndim))

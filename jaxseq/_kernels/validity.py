@@ -1,0 +1,64 @@
+"""How traced code, which cannot raise, reports an error: by offsets that run past the buffer."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import any_set, fold, iota, where_rows
+from jaxseq._kernels.offsets import Levels, capacities, count_before
+
+
+def _is_ordered(offsets: Array) -> Array:
+    return (offsets[0] == 0) & ~any_set(offsets[1:] < offsets[:-1])
+
+
+def is_valid(offsets: Array, capacity: int) -> Array:
+    return _is_ordered(offsets) & (offsets[-1] <= capacity)
+
+
+def all_valid(levels: Levels, capacity: int) -> Array:
+    """Whether every level of offsets, outermost first, fits what it cuts."""
+    return fold(jnp.logical_and, list(map(is_valid, levels, capacities(levels, capacity))))
+
+
+def is_readable(offsets: Array, capacity: int) -> Array:
+    """For each sequence, whether it lies inside the buffer. With disordered offsets none does."""
+    return _is_ordered(offsets) & (offsets[1:] <= capacity)
+
+
+def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
+    """Turns the float results of sequences that run past the buffer into NaN."""
+    if not dtypes.is_inexact(result.dtype):
+        return result
+    return where_rows(is_readable(offsets, capacity), result, np.nan)
+
+
+def invalidate(
+    offsets: Array, capacity: int, wrong: Array | None = None, *, bad: Array | bool = False
+) -> Array:
+    """Moves offsets past the capacity, so that the batch is invalid and reduces to NaN there.
+
+    Args:
+        offsets: `[B + 1]`.
+        capacity: N.
+        wrong: `[B]`, the sequences that must not look fine. Those after the first go with it.
+        bad: Whether the batch is invalid even if no sequence is wrong. The last one then shows it.
+    """
+    batch = len(offsets) - 1
+    marked = (iota(batch + 1) == batch) & bad
+    if wrong is not None:
+        marked |= iota(batch + 1) > jnp.where(wrong, iota(batch), batch).min(initial=batch)
+    return jnp.where(marked, jnp.maximum(offsets, capacity + 1), offsets)
+
+
+def inherit(offsets: Array, capacity: int, source: Array, source_capacity: int) -> Array:
+    """Invalidates `offsets` wherever `source`, which cuts the same sequences, is invalid."""
+    wrong, bad = ~is_readable(source, source_capacity), ~is_valid(source, source_capacity)
+    return invalidate(offsets, capacity, wrong, bad=bad)
+
+
+def from_lengths(counts: Array, capacity: int) -> Array:
+    """Offsets for `counts`; invalid from where a count is negative or the sum overflows."""
+    offsets = count_before(jnp.maximum(counts, 0))
+    return invalidate(offsets, capacity, (counts < 0) | (offsets[1:] < 0))

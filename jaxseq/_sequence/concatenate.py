@@ -1,0 +1,91 @@
+"""Joining batches, or their sequences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base.indexing import fold, iota
+from jaxseq._base.transforms import jit
+from jaxseq._core import unpacking
+from jaxseq._core.levels import common_levels
+from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import runs, validity
+from jaxseq._kernels.offsets import Levels
+
+
+def _any_invalid(xs: Sequence[Array], levels: Sequence[Levels]) -> Array:
+    return ~fold(jnp.logical_and, list(map(validity.all_valid, levels, map(len, xs))))
+
+
+@jit()
+def _append(xs: Sequence[Array], levels: Sequence[Levels]) -> Ragged[Any]:
+    sizes = list(zip(*map(offset_math.capacities, levels, map(len, xs)), strict=True))
+    joined = []
+    for pieces in map(runs.side_by_side, zip(*levels, strict=True), sizes):
+        starts, lengths = map(jnp.concatenate, zip(*pieces, strict=True))
+        joined.append((starts, lengths))
+    index, bad = iota(len(joined[0][0])), _any_invalid(xs, levels)
+    totals = [sum(level) for level in sizes]
+    return nest(*runs.select(jnp.concatenate(xs), joined, index, totals, bad, repeats=1))
+
+
+@jit()
+def _interleave(xs: Sequence[Array], levels: Sequence[Levels], outer: Levels) -> Ragged[Any]:
+    x = jnp.concatenate(xs)
+    pieces = runs.side_by_side(list(map(offset_math.innermost, levels)), list(map(len, xs)))
+    starts, lengths = (jnp.stack(part, 1).reshape(-1) for part in zip(*pieces, strict=True))
+    values, offsets = runs.pack(x, (starts, lengths), len(x))
+    offsets = validity.invalidate(offsets[:: len(xs)], len(x), bad=_any_invalid(xs, levels))
+    return nest(values, (*outer, offsets))
+
+
+def concatenate(rs: Sequence[Ragged[V]], *, axis: int) -> Ragged[V]:
+    """Joins batches. The result's capacity is the sum of theirs, and its dtype the common one.
+
+    Args:
+        rs: Batches of equal depth and trailing shape.
+        axis: 0 appends the batches. 1 joins sequence `i` of each, at the innermost level.
+
+    Example:
+        >>> a, b = js.from_list([[1, 2], [3]]), js.from_list([[7], [8]])
+        >>> js.concatenate([a, b], axis=1)
+        Ragged([[1, 2, 7], [3, 8]], dtype=int32, capacity=5)
+        >>> js.concatenate([a, b], axis=0)
+        Ragged([[1, 2], [3], [7], [8]], dtype=int32, capacity=5)
+    """
+    if not isinstance(rs, list | tuple):
+        raise TypeError(f"rs must be a list of Ragged, got {checks.describe(rs)}.")
+    if not rs:
+        raise ValueError("rs must hold at least one Ragged, got none.")
+    if checks.as_int(axis, "axis") not in (0, 1):
+        raise ValueError(f"axis must be 0 (append the batches) or 1 (join sequences), got {axis}.")
+    xs, levels = zip(*(unpack(r, f"rs[{i}]") for i, r in enumerate(rs)), strict=True)
+    outer = levels[0][:-1]
+    for i, (x, theirs) in enumerate(zip(xs, levels, strict=True)):
+        if (len(theirs), x.shape[1:]) != (len(levels[0]), xs[0].shape[1:]):
+            raise ValueError(
+                f"rs[{i}] has {len(theirs)} levels and trailing shape {x.shape[1:]}, but rs[0] has "
+                f"{len(levels[0])} and {xs[0].shape[1:]}. They must agree."
+            )
+        batches = len(levels[0][-1]) - 1, len(theirs[-1]) - 1
+        if axis == 1 and batches[0] != batches[1]:
+            raise ValueError(
+                f"axis=1 joins sequence i of each batch, but rs[0] has {batches[0]} sequences and "
+                f"rs[{i}] has {batches[1]}. To append batches use axis=0."
+            )
+        if axis == 1 and outer:
+            outer = common_levels(
+                outer, theirs[:-1], batches, f"The outer levels of rs[0] and rs[{i}]"
+            )
+    checks.check_size(sum(map(len, xs)), "The sum of the capacities")
+    if len({x.dtype for x in xs}) > 1:
+        common = dtypes.promote(*xs)
+        for i, (x, theirs) in enumerate(zip(xs, levels, strict=True)):
+            if (host := unpacking.host_values(x, theirs)) is not None:
+                coerce.cast_exactly(host, common, f"rs[{i}]")
+        xs = tuple(x.astype(common) for x in xs)
+    return _interleave(xs, levels, outer) if axis else _append(xs, levels)

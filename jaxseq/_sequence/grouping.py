@@ -1,0 +1,131 @@
+"""Cutting flat values into sequences: by lengths, by sorted ids or by keys."""
+
+from typing import Any, overload
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxseq._base import checks, coerce
+from jaxseq._base.coerce import Values
+from jaxseq._base.indexing import any_set, put_rows, where_rows, within
+from jaxseq._base.transforms import jit
+from jaxseq._core.ragged import Ragged, V, as_values, nest, unpack
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import runs, validity
+from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.gather_scatter import gather
+from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.sort import with_places
+
+_offsets_from_lengths = jit(1)(validity.from_lengths)
+
+
+@overload
+def from_lengths(values: Ragged[V], lengths: Values) -> Ragged[Ragged[V]]: ...
+@overload
+def from_lengths(values: Values, lengths: Values) -> Ragged: ...
+def from_lengths(values: Values | Ragged[Any], lengths: Values) -> Ragged[Any]:
+    """Cuts `values` into sequences of the given lengths. What is left over is the tail.
+
+    Args:
+        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        lengths: `[B]`, adding up to at most N.
+
+    Example:
+        >>> js.from_lengths(jnp.arange(5), [2, 0, 1])
+        Ragged([[0, 1], [], [2]], dtype=int32, capacity=5)
+    """
+    slots, counts = as_values(values), coerce.as_counts(lengths, "lengths")
+    host = checks.concrete(counts)
+    if host is None:
+        return Ragged.unchecked(slots, _offsets_from_lengths(counts, len(slots)))
+    offsets = np.concatenate([[0], host.cumsum(dtype=np.int64)])
+    if offsets[-1] > len(slots):
+        raise ValueError(
+            f"lengths add up to {offsets[-1]}, past the capacity: values has {len(slots)} slots."
+        )
+    return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
+
+
+def _check_ids(values: Any, ids: Any, name: str, num_sequences: Any) -> tuple[Any, Array, int]:
+    slots, batch = as_values(values), checks.as_size(num_sequences, "num_sequences")
+    ids = coerce.as_indices(ids, name, ndim=1)
+    if len(ids) != len(slots):
+        raise ValueError(f"{name} has {len(ids)} entries, but values has {len(slots)} slots.")
+    fix = f"Raise num_sequences, or use {batch} to leave a slot out."
+    checks.check_range(ids, batch + 1, name, fix, ValueError)
+    return slots, ids, batch
+
+
+@jit(1, 2)
+def _offsets_from_ids(ids: Array, batch: int, ordered: bool) -> Array:
+    bad = ~within(ids, batch + 1)
+    if ordered:
+        bad |= ids < jnp.pad(ids, (1, 0))[:-1]
+    lengths = put_rows(jnp.zeros(batch, jnp.int32), ids, 1, "add")
+    # No sequence can be trusted: any may lack the element, and one in front shifts them all.
+    spoilt, offsets = any_set(bad), offset_math.count_before(lengths)
+    return validity.invalidate(offsets, len(ids), jnp.broadcast_to(spoilt, batch), bad=spoilt)
+
+
+@overload
+def from_segment_ids(values: Ragged[V], ids: Values, num_sequences: int) -> Ragged[Ragged[V]]: ...
+@overload
+def from_segment_ids(values: Values, ids: Values, num_sequences: int) -> Ragged: ...
+def from_segment_ids(values: Values | Ragged[Any], ids: Values, num_sequences: int) -> Ragged[Any]:
+    """Builds a batch from the sequence number of each slot.
+
+    Args:
+        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        ids: `[N]`, sorted. The id `num_sequences` marks the tail.
+        num_sequences: B.
+
+    Example:
+        >>> js.from_segment_ids(jnp.array([1, 2, 3, 99]), [0, 0, 2, 3], 3)
+        Ragged([[1, 2], [], [3]], dtype=int32, capacity=4)
+    """
+    slots, ids, batch = _check_ids(values, ids, "ids", num_sequences)
+    host = checks.concrete(ids)
+    if host is None:
+        return Ragged.unchecked(slots, _offsets_from_ids(ids, batch, True))
+    if (falls := host[1:] < host[:-1]).any():
+        at = int(falls.argmax())
+        raise ValueError(
+            f"ids must be sorted, but go from {host[at]} to {host[at + 1]} at index {at + 1}. "
+            "Use group_by for unsorted keys."
+        )
+    offsets = host.searchsorted(np.arange(batch + 1, dtype=np.int32))
+    return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
+
+
+@jit(3)
+def _group_by(x: Array, levels: Levels, keys: Array, batch: int) -> Ragged[Any]:
+    keys = pinned(keys)
+    offsets = _offsets_from_ids(keys, batch, False)
+    order = where_rows(offset_math.used(offsets, len(keys)), with_places(keys)[1], -1)
+    if not levels:
+        return Ragged.unchecked(gather(x, order, repeats=1), offsets)
+    sizes = offset_math.capacities(levels, len(x))
+    return Ragged.unchecked(nest(*runs.take(x, levels, order, sizes, repeats=1)), offsets)
+
+
+@overload
+def group_by(values: Ragged[V], keys: Values, num_sequences: int) -> Ragged[Ragged[V]]: ...
+@overload
+def group_by(values: Values, keys: Values, num_sequences: int) -> Ragged: ...
+def group_by(values: Values | Ragged[Any], keys: Values, num_sequences: int) -> Ragged[Any]:
+    """Collects the values of each key into a sequence, keeping their order.
+
+    Args:
+        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        keys: `[N]`, in any order. The key `num_sequences` is left out.
+        num_sequences: B.
+
+    Example:
+        >>> js.group_by(jnp.array([10, 20, 30, 40]), [2, 0, 2, 3], 3)
+        Ragged([[20], [], [10, 30]], dtype=int32, capacity=4)
+    """
+    slots, keys, batch = _check_ids(values, keys, "keys", num_sequences)
+    flat, levels = unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ())
+    return _group_by(flat, levels, keys, batch)

@@ -1,0 +1,112 @@
+"""To and from padded arrays."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base.coerce import Values
+from jaxseq._base.indexing import from_blocks, iota, where_rows
+from jaxseq._base.transforms import jit
+from jaxseq._core import unpacking
+from jaxseq._core.ragged import Ragged
+from jaxseq._kernels import runs, validity
+
+
+@jit(2)
+def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
+    batch, width = x.shape[:2]
+    kept = iota(batch) * width, jnp.where(lengths > width, -1, lengths)
+    return Ragged.unchecked(*runs.pack(from_blocks(x), kept, capacity))
+
+
+def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> Ragged:
+    """Keeps the first `lengths[i]` steps of row `i`.
+
+    Args:
+        x: `[B, T, ...]`. The padding may hold anything.
+        lengths: `[B]`, each at most T.
+        capacity: The slots of the result; `B * T` by default.
+
+    Example:
+        >>> js.from_padded(jnp.array([[1, 2, 0], [3, 0, 0]]), [2, 1])
+        Ragged([[1, 2], [3]], dtype=int32, capacity=6)
+    """
+    if isinstance(x, jax.Array | np.ndarray) and x.ndim > 1:
+        checks.check_size(x.shape[0] * x.shape[1], "B * T")
+    x, counts = coerce.as_array(x, "x"), coerce.as_counts(lengths, "lengths")
+    if x.ndim < 2 or len(x) != len(counts):
+        raise ValueError(
+            f"x must be [B, T, ...] with a row for each of the {len(counts)} lengths, "
+            f"got shape {x.shape}."
+        )
+    host = checks.concrete(counts)
+    if host is not None and host.max(initial=0) > x.shape[1]:
+        raise ValueError(f"lengths holds {host.max()}, but x has only {x.shape[1]} steps.")
+    needed = None if host is None else int(host.sum(dtype=np.int64))
+    size = checks.fit(needed, len(x) * x.shape[1] if capacity is None else capacity, "capacity")
+    return _from_padded(x, counts, size)
+
+
+@jit(3, 4)
+def _to_padded(x: Array, offsets: Array, fill: Array, length: int, truncate: bool) -> Array:
+    starts, lengths = runs.runs_of(offsets)
+    real = iota(length)[None] < lengths[:, None]
+    found = runs.read(x, jnp.where(real, starts[:, None] + iota(length)[None], -1), repeats=1)
+    whole = validity.is_readable(offsets, len(x)) & (truncate | (lengths <= length))
+    return where_rows(whole, where_rows(real, found, fill), dtypes.missing(x.dtype))
+
+
+def to_padded(
+    r: Ragged, length: int | None = None, *, fill: Values = 0, truncate: bool = False
+) -> Array:
+    """Pads each sequence on the right, `[N, ...]` to `[B, length, ...]`.
+
+    Args:
+        r: A batch that is not nested.
+        length: Defaults to the longest sequence, which needs concrete offsets.
+        fill: The padding: a scalar or one row.
+        truncate: Cut longer sequences. Otherwise they are an error or, when traced, a row of NaN.
+            For integers that row is 0, which may look like a valid label.
+
+    Example:
+        >>> js.to_padded(js.from_list([[1, 2], [], [3]]), fill=-1).tolist()
+        [[1, 2], [-1, -1], [3, -1]]
+    """
+    values, offsets = unpacking.unpack_flat(r, "r", "to_padded")
+    lengths = unpacking.host_lengths([offsets])
+    longest = None if lengths is None else int(lengths.max(initial=0))
+    width = checks.fit(longest if length is None else None, length, "length")
+    if lengths is not None and longest is not None and longest > width and not truncate:
+        raise ValueError(
+            f"length is {width}, but sequence {lengths.argmax()} has {longest} elements. "
+            "Raise length or pass truncate=True."
+        )
+    checks.check_size(len(r) * width, "B * length")
+    fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
+    return _to_padded(values, offsets, fill, width, bool(truncate))
+
+
+@jit(1)
+def _sequence_mask(lengths: Array, length: int) -> Array:
+    return (
+        lax.broadcasted_iota(jnp.int32, (*lengths.shape, length), lengths.ndim) < lengths[..., None]
+    )
+
+
+def sequence_mask(lengths: Values, length: int | None = None) -> Array:
+    """`mask[..., t] = t < lengths[...]`, as bool `[..., length]`.
+
+    Args:
+        lengths: Of any shape.
+        length: Defaults to the largest, which needs concrete lengths. A smaller one cuts the mask.
+
+    Example:
+        >>> js.sequence_mask([2, 0, 1]).tolist()
+        [[True, True], [False, False], [True, False]]
+    """
+    counts = coerce.as_counts(lengths, "lengths", ndim=None)
+    host = checks.concrete(counts) if length is None else None
+    longest = None if host is None else int(host.max(initial=0))
+    return _sequence_mask(counts, checks.fit(longest, length, "length"))

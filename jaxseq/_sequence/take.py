@@ -1,0 +1,98 @@
+"""Choosing and repeating whole sequences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxseq._base import checks, coerce
+from jaxseq._base.coerce import Values
+from jaxseq._base.indexing import take_rows, within
+from jaxseq._base.transforms import jit
+from jaxseq._core import unpacking
+from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import runs, validity
+from jaxseq._kernels.offsets import Levels
+
+
+@jit(3)
+def _take(x: Array, levels: Levels, index: Array, sizes: tuple[int, ...]) -> Ragged[Any]:
+    values, (outer, *inner) = runs.take(x, levels, index, sizes)
+    outer = validity.invalidate(outer, sizes[0], ~within(index, len(levels[0]) - 1))
+    return nest(values, [outer, *inner])
+
+
+def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
+    """How many slots of each level the chosen sequences fill; None where that is traced."""
+    needed: list[int | None] = []
+    starts = checks.concrete(index)
+    ends = None if starts is None else starts + 1
+    for offsets in map(checks.concrete, levels):
+        if offsets is None or starts is None:
+            return needed + [None] * (len(levels) - len(needed))
+        starts, ends = offsets[starts], offsets[ends]
+        needed.append(int((ends - starts).sum(dtype=np.int64)))
+    return needed
+
+
+def take(r: Ragged[V], index: Values, *, capacity: int | Sequence[int] | None = None) -> Ragged[V]:
+    """Picks whole sequences of the outermost level, in any order and with repeats.
+
+    Args:
+        r: A batch of B sequences.
+        index: `[M]` integers in `[0, B)`.
+        capacity: The slots of the result; for nested input, one number for each level. Defaults
+            to an exact fit, and is required when `index` or the offsets are traced.
+
+    Returns:
+        A batch of M sequences.
+
+    Example:
+        >>> js.take(js.from_list([[1, 2], [], [3]]), [2, 0, 2])
+        Ragged([[3], [1, 2], [3]], dtype=int32, capacity=4)
+    """
+    values, levels = unpack(r, "r")
+    index = coerce.as_indices(index, "index", ndim=1)
+    checks.check_range(index, len(r), "index", f"The batch has {len(r)} sequences.")
+    pairs = zip(_slots_taken(levels, index), checks.per_level(capacity, len(levels)), strict=True)
+    return _take(values, levels, index, tuple(checks.fit(*pair, "capacity") for pair in pairs))
+
+
+@jit(3, 4)
+def _repeat(x: Array, offsets: Array, counts: Array, capacity: int, batch: int) -> Ragged:
+    copies = validity.from_lengths(jnp.broadcast_to(counts, len(offsets) - 1), batch)
+    index = offset_math.segment_ids(copies, batch)
+    values, (cuts,) = runs.take(x, [offsets], index, [capacity])
+    wrong = (
+        take_rows(copies, index + 1) > batch
+    )  # Copies that did not all fit, or a negative count.
+    return nest(values, [validity.invalidate(cuts, capacity, wrong, bad=copies[-1] > batch)])
+
+
+def repeat(
+    r: Ragged, counts: Values, *, capacity: int | None = None, num_sequences: int | None = None
+) -> Ragged:
+    """Repeats sequence `i` `counts[i]` times, each copy a sequence of its own.
+
+    Args:
+        r: A batch of B sequences, not nested.
+        counts: A scalar or `[B]`, not negative.
+        capacity: The slots of the result. Defaults to an exact fit; required when traced.
+        num_sequences: The sequences of the result, likewise. Spare ones are empty.
+
+    Example:
+        >>> js.repeat(js.from_list([[1, 2], [3], [4]]), [2, 0, 1])
+        Ragged([[1, 2], [1, 2], [4]], dtype=int32, capacity=5)
+    """
+    values, offsets = unpacking.unpack_flat(r, "r", "repeat")
+    counts, _ = unpacking.counts_per_sequence(counts, [offsets], "counts")
+    times, lengths = checks.concrete(counts), unpacking.host_lengths([offsets])
+    copies = slots = None
+    if times is not None:
+        times = np.zeros(len(offsets) - 1, np.int64) + times
+        copies, slots = times.sum(), None if lengths is None else times @ lengths
+    batch = checks.fit(copies, num_sequences, "num_sequences", "sequences")
+    return _repeat(values, offsets, counts, checks.fit(slots, capacity, "capacity"), batch)

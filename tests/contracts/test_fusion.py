@@ -1,0 +1,137 @@
+"""Ops between other ops, with the compiler settings that users have.
+
+XLA may compute an op's input anew for each of its readers, and round it differently each time.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxseq as js
+from tests.support import assert_close, normal, offsets_of, random_batch, rows, total, values_of
+from tests.table import OPS, T
+
+DTYPES = ["float32", "bfloat16", "float16"]
+SCALE, SHIFT = 0.7, 0.3  # Neither is exact in any dtype.
+
+
+def spaced(lengths, row, dtype):
+    """Within a sequence no two values are close, so no rounding changes their order."""
+    rng = np.random.default_rng(0)
+    grid = np.linspace(-1.2, 0.9, max(lengths))
+    seqs = [
+        rng.permuted(np.broadcast_to(grid, (*row, len(grid))), axis=-1).T[:n] + rng.random() / 50
+        for n in lengths
+    ]
+    return js.from_lengths(np.concatenate([*seqs, np.ones((5, *row))]).astype(dtype), lengths)
+
+
+def weighted_sum(result):
+    out = values_of(result).astype(jnp.float32)
+    return (out * (1 + np.random.default_rng(1).random(out.shape, np.float32))).sum()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", OPS, ids=repr)
+def test_fused_equals_unfused(op, dtype):
+    lengths = [T, 0, 3, 1] * 30 if op.padded else [20, 0, 18, 1, 20, 19, 20, 20] * 2
+    r = spaced(lengths, (2,) if dtype == "float16" else (), dtype)
+
+    def before(x):
+        return x * SCALE + SHIFT
+
+    def loss(y, r):
+        result = op.fn(r.with_values(y))
+        return weighted_sum(result), result
+
+    def fused(x, r):
+        return jax.value_and_grad(lambda x: loss(before(x), r)[0])(x)
+
+    value, grad = jax.jit(fused)(r.values, r)
+    their_grad, result = jax.jit(jax.grad(loss, has_aux=True))(before(r.values), r)
+
+    # The two inputs differ by a rounding, and so may each element of the result.
+    step = 4 * float(jnp.finfo(dtype).eps)
+    out = np.float32(values_of(result))
+    assert abs(value - weighted_sum(out)) <= step * (np.abs(out).sum() + np.sqrt(out.size))
+    expected = np.float32(their_grad) * SCALE
+    assert expected.any() == op.smooth
+    size = np.abs(expected).max() or 1
+    assert_close(np.float32(grad) / size, expected / size, step)
+
+
+SHAPES = [((16, 20), ()), ((16, 20), (3,)), ((3, 2), ()), ((40, 500), (8,))]
+each_shape = pytest.mark.parametrize(("sizes", "row"), SHAPES, ids=str)
+
+
+def even(sizes, row, dtype):
+    count, length = sizes
+    return normal(count * length, *row).astype(dtype), offsets_of([length] * count)
+
+
+def spread_max(r):
+    lowest = jnp.full((len(r), *r.values.shape[1:]), -9, r.dtype)
+    return js.spread(lowest, r.values, r.segment_ids, mode="max")
+
+
+EXTREMES = {
+    "max": js.max,
+    "min": js.min,
+    "bag": lambda r: js.embedding_bag(r.values, r.with_values(jnp.arange(r.capacity)), mode="max"),
+    "spread": spread_max,
+    "running max": lambda r: js.last(js.associative_scan(jnp.maximum, r)),
+    "top_k": lambda r: js.top_k(r, 1).values,
+}
+
+
+@each_shape
+@pytest.mark.parametrize("name", EXTREMES)
+def test_an_extreme_keeps_its_whole_gradient(name, sizes, row, platform):
+    def gradients(xs, offsets):
+        def loss(x):
+            return total(EXTREMES[name](js.Ragged(x * 0.75 + SHIFT, offsets)))
+
+        return [jax.grad(loss)(x) for x in xs]
+
+    x, offsets = even(sizes, row, "float32")
+    for grad in jax.jit(gradients)([x, x.astype("bfloat16")], offsets):
+        per_sequence = np.float32(grad).reshape(*sizes, *row).sum(1)
+        assert_close(per_sequence, np.full((sizes[0], *row), 0.75), 2**-7)  # Ties may share it.
+
+
+@each_shape
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_argmax_finds_the_maximum(dtype, sizes, row, platform):
+    x, offsets = even(sizes, row, dtype)
+    places = jax.jit(lambda x, o: js.argmax(js.Ragged(x * SCALE + SHIFT, o)))(x, offsets)
+    seqs = np.float32(x).reshape(*sizes, *row)
+    found = np.take_along_axis(seqs, np.asarray(places)[:, None], 1)[:, 0]
+    assert_close(found, seqs.max(1), 4 * float(jnp.finfo(dtype).eps))
+
+
+@each_shape
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_equal_values_stay_equal(dtype, sizes, row, platform):
+    """Large ones, so that one rounding between two readings would overflow an exponential."""
+    (count, length), huge = sizes, 1e3 if dtype == "float16" else 1e9
+    x = (normal(count, *row) * huge).repeat(length, 0).astype(dtype)
+
+    @jax.jit
+    def run(x, offsets):
+        hot, scaled = js.Ragged(x, offsets) / 0.07, js.Ragged(x * 1.7 + SHIFT, offsets)
+        return js.softmax(hot).values, js.log_softmax(hot).values, js.std(scaled), js.var(scaled)
+
+    weights, logs, *spreads = run(x, offsets_of([length] * count))
+    step = float(jnp.finfo(dtype).eps)
+    assert_close(np.float32(weights) * length, np.ones(x.shape), step)
+    assert_close(logs, np.full(x.shape, -np.log(length)), step)
+    assert not np.any(spreads)
+
+
+@pytest.mark.parametrize("row", [(), (3,)], ids=str)
+def test_the_gradient_of_logsumexp_sums_to_one(row, platform):
+    r = random_batch([20, 1, 200], row)
+    grad = jax.jit(jax.grad(lambda x: js.logsumexp(r.with_values(x * 1e9 / 0.07)).sum()))(r.values)
+    sums = [s.sum(0) for s in rows(r.with_values(grad * 0.07 / 1e9))]
+    assert_close(sums, np.ones((3, *row)))

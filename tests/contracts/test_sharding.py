@@ -1,0 +1,147 @@
+"""Four simulated devices, and two real processes."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxseq as js
+from examples import data_parallel
+from tests.contracts import distributed_worker
+from tests.support import assert_close, assert_trees_close, gradient, normal, offsets_of, ragged
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def mesh(request):
+    mesh = jax.make_mesh((4,), ("d",), (request.param,))
+    with jax.set_mesh(mesh):
+        yield mesh
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    """For each number of examples, the loss and gradients. With 3, a shard is empty."""
+
+    def loss(params, batch):
+        return data_parallel.summed_loss(params, batch) / batch.mask.sum()
+
+    run, params = jax.jit(jax.value_and_grad(loss)), data_parallel.init_params()
+    sizes = {"capacity": {"tokens": 1024}, "num_sequences": 16}
+    return {
+        n: run(params, next(js.batches(data_parallel.examples(n), **sizes)))
+        for n in distributed_worker.COUNTS
+    }
+
+
+def test_data_parallel_training_equals_one_device(on_one_device, mesh):
+    assert_trees_close(distributed_worker.results(mesh), list(on_one_device.values()))
+
+
+def test_two_processes_equal_one_device(on_one_device, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.contracts.distributed_worker", address]
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    paths = [tmp_path / f"{i}.npz" for i in (0, 1)]
+    workers = [subprocess.Popen([*command, str(i), paths[i]], env=env) for i in (0, 1)]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    for path in paths:
+        with np.load(path) as got:
+            assert_trees_close(list(got.values()), list(on_one_device.values()))
+
+
+@pytest.mark.parametrize("op", [js.sum, js.max, js.prod, js.softmax])
+def test_replicated_values_with_sharded_offsets(mesh, op):
+    values, offsets = normal(6), np.stack([offsets_of(n) for n in ([1, 5], [0, 0], [3, 1], [2, 2])])
+
+    def local(values, offsets):
+        return jax.tree.leaves(op(js.Ragged(values, offsets[0])))[0] ** 2
+
+    sharded = jax.shard_map(local, in_specs=(P(), P("d")), out_specs=P("d"))
+    got = jax.jit(jax.grad(lambda v, o: sharded(v, o).sum()))(
+        values, jax.device_put(offsets, P("d"))
+    )
+    assert_close(
+        got,
+        sum(
+            gradient(lambda r: local(r.values, r.offsets[None]), js.Ragged(values, o))
+            for o in offsets
+        ),
+    )
+
+
+def test_callables_may_close_over_replicated_or_sharded_weights(mesh):
+    r = ragged([[1, 2], [3]], [np.nan])
+
+    def local(shared, own):
+        final, _ = js.scan(lambda c, x: (c * shared + x * own[0], None), jnp.zeros(2), r)
+        return final + js.sum(r.map(lambda v: v * shared * own[0]))
+
+    sharded = jax.shard_map(local, in_specs=(P(), P("d")), out_specs=P("d"))
+    grads = jax.jit(jax.grad(lambda *w: sharded(*w).sum(), (0, 1)))(
+        2.0, jax.device_put(np.arange(4.0), P("d"))
+    )
+    assert_trees_close(grads, (7 * 6, np.full(4, 19)))
+
+
+def test_second_derivative_in_a_replicated_weight(mesh):
+    def local(w, values):
+        return js.scan(
+            lambda c, x: (jnp.sin(c * w + x), None), jnp.ones(1), js.Ragged(values, [0, 3])
+        )[0]
+
+    def looped(w):
+        carry = 1.0
+        for x in values.reshape(4, 3).T:
+            carry = jnp.sin(carry * w + x)
+        return carry.sum()
+
+    values, sharded = normal(12), jax.shard_map(local, in_specs=(P(), P("d")), out_specs=P("d"))
+    second = jax.jit(jax.grad(jax.grad(lambda w, x: sharded(w, x).sum())))
+    assert_close(second(0.7, jax.device_put(values, P("d"))), jax.grad(jax.grad(looped))(0.7))
+
+
+def test_vmap_over_a_sharded_stack_needs_no_shard_map(mesh):
+    batch = next(
+        js.batches(
+            ({"x": [1.0 * i] * i} for i in range(4)),
+            capacity={"x": 40},
+            num_sequences=1,
+            num_shards=4,
+        )
+    )
+    got = jax.jit(jax.vmap(lambda r: js.sum(js.softmax(r) * r)))(
+        jax.device_put(batch.data["x"], P("d"))
+    )
+    assert_close(np.sort(np.ravel(got)), [0, 1, 2, 3])
+
+
+def test_splitting_one_global_batch_is_caught(mesh):
+    r = jax.device_put(
+        js.from_lengths(np.ones(16), [1, 1, 1, 1, 4, 4, 4]), NamedSharding(mesh, P("d"))
+    )
+    split = jax.shard_map(
+        lambda r: (js.is_valid(r)[None], js.sum(r)), in_specs=P("d"), out_specs=P("d")
+    )
+    valid, sums = jax.jit(split)(r)
+    assert valid.tolist() == [True, False, False, False]  # Only the first piece starts at 0.
+    assert_close(sums, [1, np.nan, np.nan, np.nan])
+    if mesh.explicit_axes:
+        with pytest.raises(ValueError, match="Give each shard its own offsets"):
+            jax.jit(js.sum)(r)
+    else:
+        assert_close(jax.jit(js.sum)(r), [1, 1, 1, 1, 4, 4, 4])

@@ -1,0 +1,72 @@
+"""What a type checker knows about the results of ops."""
+
+import inspect
+import re
+import typing
+from pathlib import Path
+
+import mypy.api
+
+import jaxseq as js
+
+ROOT = Path(js.__file__).parent
+
+USAGE = """
+from typing import assert_type
+import jax
+import numpy as np
+from jax import Array
+import jaxseq as js
+from jaxseq import Ragged, TopK
+
+def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.LSTMParams) -> None:
+    assert_type(js.softmax(r), Ragged[Array])
+    assert_type(js.softmax(deep), Ragged[Ragged[Array]])
+    assert_type(js.sum(r), Array)
+    assert_type(js.sum(deep), Ragged[Array])
+    assert_type(js.max(js.mean(deep)), Array)
+    assert_type(js.embedding_bag(x, r), Array)
+    assert_type(js.argmax(r), Array)
+    assert_type(r.values, Array)
+    assert_type(deep.values, Ragged[Array])
+    assert_type(deep.flat_values, Array)
+    assert_type(2 * r + r, Ragged[Array])
+    assert_type(r > 0, Ragged[Array])
+    assert_type(r.map(jax.numpy.tanh), Ragged[Array])
+    assert_type(js.map(jax.numpy.hypot, r, r), Ragged[Array])
+    assert_type(r[1:], Ragged[Array])
+    assert_type(js.from_list([[1]]), Ragged[Array])
+    assert_type(js.from_list([[[1]]], levels=2), Ragged[Ragged[Array]])
+    assert_type(js.from_lengths(np.ones(3), [3]), Ragged[Array])
+    assert_type(js.from_lengths(r, [3]), Ragged[Ragged[Array]])
+    assert_type(Ragged(x, [0, 3]), Ragged[Array])
+    assert_type(js.top_k(r, 2), TopK[Ragged[Array]])
+    assert_type(js.top_k(x, 2).indices, Array)
+    assert_type(js.kth_value(r, 2), Array)
+    assert_type(js.concatenate([r, r], axis=0), Ragged[Array])
+    assert_type(js.associative_scan(jax.numpy.add, r), Ragged[Array])
+    assert_type(js.gru(gru, r), tuple[Array, Ragged[Array]])
+    assert_type(js.lstm(lstm, x), tuple[tuple[Array, Array], Array])
+    assert_type(js.rnn([gru], r)[1], Ragged[Array])
+    assert_type(js.scan(lambda c, y: (c + y, y), x, r)[0], Array)
+    js.sum(x)  # type: ignore[arg-type]
+"""
+
+
+def test_mypy_knows_the_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT.parent)
+    (tmp_path / "usage.py").write_text(USAGE)
+    report, _, status = mypy.api.run([str(tmp_path / "usage.py")])
+    assert status == 0, report
+
+
+def test_no_public_function_returns_a_bare_any():
+    functions = [fn for fn in map(vars(js).get, js.__all__) if inspect.isfunction(fn)]
+    signatures = [form for fn in functions for form in typing.get_overloads(fn) or [fn]]
+    vague = {fn.__name__ for fn in signatures if fn.__annotations__["return"] is typing.Any}
+    assert vague == {"map"}  # Its second overload gives whatever pytree the function returns.
+
+
+def test_every_ignore_has_a_reason():
+    lines = [line for path in ROOT.rglob("*.py") for line in path.read_text().splitlines()]
+    assert [line for line in lines if re.search(r"type: ignore(?!\[.*\] +# \w)", line)] == []

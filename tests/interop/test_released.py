@@ -1,0 +1,73 @@
+"""What was written against a release, or stored with it, keeps working.
+
+Each folder in `released/` was written by `released/write.py` with the commit that names it.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+import pytest
+
+import jaxseq as js
+from tests.interop.released import write
+from tests.support import assert_trees_close, normal
+
+RELEASES = sorted(Path(write.__file__).parent.glob("*/interface.json"))
+# A default may change only where leaving the argument out still does what it did.
+NEW_DEFAULTS = {("top_k", "axis"): "None", ("kth_value", "axis"): "None"}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
+def release(request):
+    return request.param.parent
+
+
+def assert_same(got, expected):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    assert [x.dtype for x in jax.tree.leaves(got)] == [x.dtype for x in jax.tree.leaves(expected)]
+    assert_trees_close(got, expected, 1e-6)
+
+
+def test_there_is_a_release():
+    assert RELEASES
+
+
+def test_every_call_that_was_legal_still_is(release):
+    current = write.interface()
+    for name, then in json.loads((release / "interface.json").read_text()).items():
+        assert name in current
+        if then is None:
+            continue
+        now = {parameter[0]: parameter for parameter in current[name]}
+        for place, (parameter, kind, default) in enumerate(then):
+            _, new_kind, new_default = now.pop(parameter)
+            assert new_kind == kind, (name, parameter)
+            assert kind == "KEYWORD_ONLY" or current[name][place][0] == parameter, name
+            assert default is None or new_default == NEW_DEFAULTS.get((name, parameter), default)
+        assert all(default is not None for *_, default in now.values()), name
+
+
+def test_top_k_of_an_array_still_defaults_to_its_last_axis():
+    x = normal(3, 4)
+    assert_same(js.top_k(x, 2), js.top_k(x, 2, axis=-1))
+    assert_same(js.kth_value(x, 2), js.kth_value(x, 2, axis=-1))
+
+
+def test_a_pickle_opens(release):
+    assert_same(pickle.loads((release / "state.pickle").read_bytes()), write.state())
+
+
+def test_a_checkpoint_opens(release):
+    blank = jax.tree.map(jnp.zeros_like, write.state())
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_same(checkpointer.restore(release / "checkpoint", blank), write.state())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It was exported for a CPU.")
+def test_an_export_runs(release):
+    exported = jax.export.deserialize(bytearray((release / "model.export").read_bytes()))
+    assert_same(exported.call(write.state()), write.model(write.state()))
