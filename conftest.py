@@ -1,6 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from hypothesis import settings
 
 import jaxseq as js
 
+# XLA then reads its flags anew for every program, which the fixture `unoptimized` needs.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_flags_reset=true"
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many objects, and records where each one came from.
 gc.set_threshold(200_000, 50, 100)

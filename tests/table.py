@@ -403,9 +403,6 @@ OPS = [
     ),
 ]
 
-OWN_ON_TPU = ["sort", "argsort", "top_k", "kth_value"]
-"""The ops that run other kernels on a TPU than on a GPU."""
-
 HOST = "runs on the host, outside the rules on tracing; see test_batches and test_converters"
 EXEMPT = {
     **dict.fromkeys(["from_list", "to_list", "batches"], HOST),

@@ -100,8 +100,10 @@ def _jvp(primals: Any, tangents: Any, *, rule: _Rule) -> Any:
 
 
 def _transpose(cotangent: Any, *operands: Any, rule: _Rule) -> Any:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
     known = [None if ad.is_undefined_primal(x) else x for x in operands]
-    pulled = cast(Pull, rule.pull)(ad.instantiate_zeros(cotangent), *known)
+    pulled = cast(Pull, rule.pull)(cotangent, *known)
     return [pulled[i] if x is None else None for i, x in enumerate(known)]
 
 

@@ -150,7 +150,12 @@ def _when_lowered(forms: Mapping[str, _Form], operands: Any, options: Any) -> An
 def _bind(choice: _Choice, leaves: Sequence[Array]) -> Any:
     types = tuple(map(jax.typeof, leaves))
     if any(any(x.sharding.spec) for x in types):  # The result's sharding is part of its type.
-        return choice.run(*leaves, partitioned=True)
+        calls = {
+            name: functools.partial(choice.run, platform=platform, partitioned=True)
+            for platform, names in PLATFORMS.items()
+            for name in names
+        }
+        return lax.platform_dependent(*leaves, default=choice.run, **calls)
     results, tree = _result_shapes(choice, tuple((x.shape, x.dtype) for x in types))
     outputs = _dispatch_p.bind(*vary_like(leaves), choice=choice, results=results)
     return jax.tree.unflatten(tree, outputs)

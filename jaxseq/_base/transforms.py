@@ -85,12 +85,15 @@ class custom_jvp(Generic[Arguments, Tree]):
         return fn(*vary_like(operands))
 
 
+def is_zero(tangent: Any) -> bool:
+    """Whether a custom rule was told that its operand is constant."""
+    return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+
+
 def jvp_of_perturbed(fn: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """The tangent of `fn(*primals)`, with no work spent on operands that are constant."""
     (leaves, tree), dots = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-    live = [
-        i for i, dot in enumerate(dots) if not isinstance(dot, jax.custom_derivatives.SymbolicZero)
-    ]
+    live = [i for i, dot in enumerate(dots) if not is_zero(dot)]
 
     def of_live(*values: Array) -> Any:
         given = dict(zip(live, values, strict=True))

@@ -30,6 +30,7 @@ def unpack_tree(tree: Any, name: str) -> tuple[Any, Levels]:
     """Like `unpack`, for a pytree of batches with equal offsets."""
     if isinstance(tree, Ragged):
         return unpack(tree, name)
+    coerce.leaf_types(tree, name)
     paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, Ragged))
     if not paths:
         raise TypeError(f"{name} must hold at least one Ragged, got {tree!r}.")

@@ -1,14 +1,14 @@
 """Table lookup fused with pooling. Going either way, no `[N, D]` rows are stored."""
 
-import functools
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxseq._base import dtypes, platform
-from jaxseq._base.indexing import per_row, row_size, take_rows, where_rows, within
+from jaxseq._base.indexing import iota, per_row, row_size, take_rows, where_rows, within
 from jaxseq._base.linear import bilinear, linear
 from jaxseq._base.transforms import custom_jvp
 from jaxseq._kernels import distinct, extremes
@@ -16,7 +16,7 @@ from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.cpu import bag as cpu
 from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.offsets import segment_ids
-from jaxseq._kernels.scatter_add import sum_by_index
+from jaxseq._kernels.scatter_add import put_terms, sum_by_index
 from jaxseq._kernels.segment_reduce import reduce
 from jaxseq._kernels.terms import Terms
 from jaxseq._kernels.tiles import ADD
@@ -49,9 +49,8 @@ def _pool(
     return reduce(ADD, (ids, weights), offsets, Partial(_padded_term if padded else _term, table))
 
 
-def _unpool(pooled: Array, weights: Array | None, ids: Array, offsets: Array, like: Any) -> Array:
-    terms = Terms((segment_ids(offsets, len(ids)), weights), Partial(_scaled, pooled))
-    return sum_by_index(ids, terms, like)
+def _unpool(pooled: Array, weights: Array | None, ids: Array, bags: Array, like: Any) -> Array:
+    return sum_by_index(ids, Terms((bags, weights), Partial(_scaled, pooled)), like)
 
 
 def _dot_rows(pooled: Array, table: Array, slots: tuple[Array, Array]) -> Array:
@@ -65,22 +64,27 @@ def _compute(terms: Terms) -> Array:
     return terms.make(terms.each)
 
 
-def _dots(pooled: Array, table: Array, ids: Array, offsets: Array) -> Array:
-    return _compute(Terms((segment_ids(offsets, len(ids)), ids), Partial(_dot_rows, pooled, table)))
-
-
 def total(table: Array, weights: Array | None, ids: Array, offsets: Array, padded: bool) -> Array:
     """Each bag's sum of `table[ids] * weights`. Weights and result are widened."""
-    pool = functools.partial(_pool, padded=padded)
-    unpool = functools.partial(_unpool, like=jax.ShapeDtypeStruct(table.shape, table.dtype))
+    like = jax.ShapeDtypeStruct(table.shape, table.dtype)
+
+    def pool(table: Array, weights: Array | None, ids: Array, offsets: Array, _: Array) -> Array:
+        return _pool(table, weights, ids, offsets, padded=padded)
+
+    def unpool(pooled: Array, weights: Array | None, ids: Array, _: Array, bags: Array) -> Array:
+        return _unpool(pooled, weights, ids, bags, like)
+
+    def dots(pooled: Array, table: Array, ids: Array, _: Array, bags: Array) -> Array:
+        return _compute(Terms((bags, ids), Partial(_dot_rows, pooled, table)))
+
+    indices = ids, offsets, segment_ids(offsets, len(ids))
     if weights is not None:
-        return bilinear((pool, unpool, _dots), (None, table, weights), ids, offsets)
+        return bilinear((pool, unpool, dots), (None, table, weights), *indices)
     return linear(
         lambda table, *indices: pool(table, None, *indices),
         lambda pooled, *indices: unpool(pooled, None, *indices),
         table,
-        ids,
-        offsets,
+        *indices,
     )
 
 
@@ -105,11 +109,25 @@ def extreme(table: Array, ids: Array, offsets: Array, *, largest: bool, padded: 
     return _extreme(table, ids, offsets, largest=largest, padded=padded)
 
 
+def _slot_if_best(table: Array, keys: Array, slots: tuple[Array, Array, Array]) -> Array:
+    ids, bags, places = slots
+    return extremes.slot_if_reached(
+        Partial(_read_padded, table), ids, places, take_rows(keys, bags)
+    )
+
+
+def _first_reaching(best: Array, table: Array, ids: Array, offsets: Array) -> Array:
+    """As `extremes.first_reaching`, with which XLA would store the rows that both passes read."""
+    bags, none = segment_ids(offsets, len(ids)), jnp.full(best.shape, len(ids), jnp.int32)
+    make = Partial(_slot_if_best, lax.stop_gradient(table), extremes.key_of(best))
+    return put_terms(none, bags, Terms((ids, bags, iota(len(ids))), make), how="min", ordered=True)
+
+
 def _extreme_jvp(primals: Any, tangents: Any, **options: bool) -> tuple[Array, Array]:
     (table, ids, offsets), dot = primals, tangents[0]
     table = pinned(table)
     result = extreme(table, ids, offsets, **options)
-    slot = extremes.first_reaching(result, ids, offsets, Partial(_read_padded, table))
+    slot = _first_reaching(result, table, ids, offsets)
     if ids.size and distinct.are_few(len(ids), len(table)):
         rows, ids = distinct.distinct(ids, len(table))
         dot = gather(dot, rows)

@@ -24,6 +24,12 @@ def are_very_few(writes: int, table: Array) -> bool:
     return len(table) > max(_SPARSE, math.prod(table.shape[1:])) * writes
 
 
+def last_of_each(ordered: Array) -> Array:
+    """Sorted rows, with -1 for all but the last entry of each."""
+    is_last = (ordered != jnp.roll(ordered, -1)) | (iota(len(ordered)) == len(ordered) - 1)
+    return where_rows(is_last, ordered, -1)
+
+
 def distinct(index: Array, size: int) -> tuple[Array, Array]:
     """The distinct rows in `index`, ascending and then `size`, and `index` as places among those.
 

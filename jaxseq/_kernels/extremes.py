@@ -70,21 +70,27 @@ def extreme(slots: Array, offsets: Array, largest: bool, read: Read = _AS_IS) ->
     return lax.bitcast_convert_type(flip_negatives(best - _turn(dtype, largest)), dtype)
 
 
-def _slot_if_reached(read: Read, slots: Array, index: Array, key: Array) -> Array:
+def key_of(x: Array) -> Array:
+    """Integers that are equal where `x` is, taking all NaNs as one."""
+    return order_key(_comparable(x))
+
+
+def slot_if_reached(read: Read, slots: Array, index: Array, key: Array) -> Array:
+    """`index` where what is read has the given key, and elsewhere a slot past any buffer."""
     x, counts = read(slots)
     none = np.int32(checks.MAX_SIZE + 1)
-    slot = jnp.where(order_key(_comparable(x)) == key, per_row(index, x.ndim), none)
+    slot = jnp.where(key_of(x) == key, per_row(index, x.ndim), none)
     return slot if counts is None else where_rows(counts, slot, none)
 
 
-def first_reaching(best: Array, slots: Array, offsets: Array, read: Read = _AS_IS) -> Array:
+def first_reaching(best: Array, x: Array, offsets: Array) -> Array:
     """The first slot of each sequence that holds `best`; out of range if none does.
 
-    What is compared must be `pinned`, and `best` must come from it.
+    `x` must be `pinned`, and `best` must come from it.
     """
-    slots, read = lax.stop_gradient((slots, read))
-    key = order_key(_comparable(best))
-    return reduce(MIN, slots, offsets, Partial(_slot_if_reached, read), key)
+    return reduce(
+        MIN, lax.stop_gradient(x), offsets, Partial(slot_if_reached, _AS_IS), key_of(best)
+    )
 
 
 @custom_jvp

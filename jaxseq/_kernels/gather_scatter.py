@@ -15,7 +15,7 @@ from jaxseq._kernels import distinct
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.cpu import gather_scatter as cpu
 from jaxseq._kernels.scatter_add import add_rows, sum_by_index
-from jaxseq._kernels.sort import with_places
+from jaxseq._kernels.sort import sort_by
 from jaxseq._kernels.terms import Terms
 
 
@@ -89,6 +89,20 @@ def scatter_add(total: Array, index: Array, rows: Array) -> Array:
     return jointly_linear(_add, lambda g, index: (g, gather(g, index)), [total, rows], index)
 
 
+def _put(dst: Array, rows: Array, index: Array) -> Array:
+    return put_rows(dst, index, rows, unique=True)
+
+
+def scatter(dst: Array, index: Array, rows: Array) -> Array:
+    """`dst[index[i]] = rows[i]`, where no row is written twice."""
+
+    def pull(cotangent: Array, index: Array) -> tuple[Array, Array]:
+        written = gather(cotangent, index, repeats=1)
+        return scatter(cotangent, index, jnp.zeros_like(written)), written
+
+    return jointly_linear(_put, pull, [dst, rows], index)
+
+
 def _last_writes(size: int, index: Array) -> Array:
     """For each of `size` rows the number of its last write, or -1."""
     return put_rows(jnp.full(size, -1, jnp.int32), index, iota(len(index)), "max")
@@ -101,14 +115,13 @@ def _winners(size: int, index: Array) -> Array:
 
 def _put_last(dst: Array, rows: Array, index: Array) -> Array:
     if distinct.are_very_few(len(index), dst):
-        ordered, origin = with_places(index)
-        is_last = (ordered != jnp.roll(ordered, -1)) | (iota(len(index)) == len(index) - 1)
-        return put_rows(dst, where_rows(is_last, ordered, -1), take_rows(rows, origin), unique=True)
+        ordered, rows = sort_by(index, rows)
+        return _put(dst, rows, distinct.last_of_each(ordered))
     # One parallel pass over all of `dst`, where that beats a copy and a scatter.
     if len(dst) <= len(index) * (4 if row_size(dst) < WIDE else 1):
         winner = _last_writes(len(dst), index)
         return where_rows(winner < 0, dst, take_rows(rows, winner))
-    return put_rows(dst, _winners(len(dst), index), rows, unique=True)
+    return _put(dst, rows, _winners(len(dst), index))
 
 
 def scatter_last(dst: Array, index: Array, rows: Array) -> Array:

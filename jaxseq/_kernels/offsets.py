@@ -10,6 +10,8 @@ from jaxseq._base import platform
 from jaxseq._base.indexing import iota, put_rows, take_rows, where_rows
 from jaxseq._base.transforms import jit
 from jaxseq._kernels.cpu import offsets as cpu
+from jaxseq._kernels.gpu import offsets as gpu
+from jaxseq._kernels.tpu import offsets as tpu
 
 Levels = Sequence[Array]
 """The offsets of every level, outermost first."""
@@ -35,7 +37,7 @@ def used(offsets: Array, capacity: int) -> Array:
     return iota(capacity) < offsets[-1]
 
 
-@platform.kernel(serial=cpu.ids_by_filling, cpu=cpu.ids_by_comparing)
+@platform.kernel(serial=cpu.ids_by_filling, cpu=cpu.ids_by_comparing, gpu=gpu.ids_by_searching)
 def _segment_ids(offsets: Array, *, capacity: int) -> Array:
     ends = put_rows(jnp.zeros(capacity, jnp.int32), offsets[1:], 1, "add", ordered=True)
     return jnp.cumsum(ends, dtype=jnp.int32)
@@ -47,7 +49,7 @@ def segment_ids(offsets: Array, capacity: int) -> Array:
     return _segment_ids(offsets, capacity=capacity)
 
 
-@platform.kernel(serial=cpu.expand)
+@platform.kernel(serial=cpu.expand, tpu=tpu.expand)
 def _expand(x: Array, offsets: Array, *, capacity: int) -> Array:
     return take_rows(x, segment_ids(offsets, capacity))
 
@@ -56,6 +58,13 @@ def _expand(x: Array, offsets: Array, *, capacity: int) -> Array:
 def expand(x: Array, offsets: Array, capacity: int) -> Array:
     """Row `i` of `[B, ...]` in every slot of sequence `i`; the tail is unspecified."""
     return _expand(x, offsets, capacity=capacity)
+
+
+@platform.kernel(tpu=tpu.ids_and_values)
+def ids_and_values(x: Array, offsets: Array, *, capacity: int) -> tuple[Array, Array]:
+    """`segment_ids` together with `expand` of the int32 `[B]` numbers `x`."""
+    ids = segment_ids(offsets, capacity)
+    return ids, take_rows(x, ids)
 
 
 def positions(offsets: Array, capacity: int) -> Array:

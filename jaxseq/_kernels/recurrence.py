@@ -27,6 +27,7 @@ from jaxseq._base.transforms import max_over_vmap, vary_like
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.cpu import recurrence as cpu
 from jaxseq._kernels.sort import with_places
+from jaxseq._kernels.tpu import recurrence as tpu
 
 Cell = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -45,8 +46,7 @@ def _side_by_side(
             return lax.select(lax.broadcast_in_dim(inputs[1], new.shape, [0]), new, old)
 
         new, y = cell(carry, inputs[0])
-        carry = jax.tree.map(keep_if_done, new, carry)
-        return carry, (carry, y)
+        return jax.tree.map(keep_if_done, new, carry), y
 
     def trip(number: Array, state: Any) -> Any:
         times = number * _STEPS + iota(_STEPS)[:, None]
@@ -61,8 +61,7 @@ def _side_by_side(
     return loops.repeat(-(-max_over_vmap(lengths.max()) // _STEPS), trip, (init, buffers))
 
 
-@platform.transparent_kernel(cpu=cpu.in_wrapped_lanes)
-def _run(cell: Cell, init: Any, buffers: Any, xs: Any, offsets: Array, reverse: bool) -> Any:
+def _in_groups(cell: Cell, init: Any, buffers: Any, xs: Any, offsets: Array, reverse: bool) -> Any:
     starts, lengths, batch = offsets[:-1], offset_math.lengths(offsets), len(offsets) - 1
     groups = -(-batch // max(_LANES, _ELEMENTS // max(row_size((init, xs)), 1)))
     if groups == 1:
@@ -86,15 +85,16 @@ def _run(cell: Cell, init: Any, buffers: Any, xs: Any, offsets: Array, reverse: 
     return finals, buffers
 
 
-def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
-    """Returns each sequence's final carry, and each slot's new carry and output.
+_variants = {"cpu": cpu.in_wrapped_lanes, "tpu": tpu.with_joined_inputs(_in_groups)}
+_run = platform.transparent_kernel(**_variants)(_in_groups)
 
-    XLA drops whichever of the three the caller does not use. The tail is zero.
-    """
+
+def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any]:
+    """Returns each sequence's final carry, and each slot's output. The tail is zero."""
     capacity, lanes = row_count(xs), jax.vmap(cell)
-    one = jax.eval_shape(lambda: lanes(*take_rows((init, xs), iota(1))))
+    one = jax.eval_shape(lambda: lanes(*take_rows((init, xs), iota(1)))[1])
     buffers = jax.tree.map(lambda y: jnp.zeros((capacity, *y.shape[1:]), y.dtype), one)
     final, buffers = vary_like((init, buffers), xs, offsets)
     if capacity and len(offsets) > 1:
         final, buffers = _run(lanes, final, buffers, xs, jnp.clip(offsets, 0, capacity), reverse)
-    return final, buffers[0], buffers[1]
+    return final, buffers

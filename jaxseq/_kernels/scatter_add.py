@@ -1,7 +1,5 @@
 """A scatter-add that does not drift, however many terms land on one row. Not differentiable."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,21 +7,35 @@ from jax import Array
 from jaxseq._base import dtypes, platform
 from jaxseq._base.indexing import put_rows, take_rows
 from jaxseq._kernels import distinct
+from jaxseq._kernels.block_scan import scan_runs
 from jaxseq._kernels.cpu import scatter_add as cpu
-from jaxseq._kernels.sort import with_places
+from jaxseq._kernels.sort import sort_by
 from jaxseq._kernels.sorted_add import SAFE_TERMS, add_sorted
 from jaxseq._kernels.terms import Terms
+from jaxseq._kernels.tiles import ADD
 
 
-@platform.kernel(cpu=cpu.add_plainly)
-def _add_plainly(total: Array, index: Array, terms: Terms) -> Array:
-    return put_rows(total, index, terms.make(terms.each).astype(total.dtype), "add")
+@platform.kernel(cpu=cpu.put_terms)
+def put_terms(total: Array, index: Array, terms: Terms, *, how: str, ordered: bool) -> Array:
+    """`put_rows`, without storing all the terms."""
+    return put_rows(total, index, terms.make(terms.each).astype(total.dtype), how, ordered=ordered)
 
 
 @platform.kernel(cpu=cpu.add_carefully)
 def _add_carefully(total: Array, index: Array, terms: Terms) -> Array:
-    ordered, origin = with_places(index)
-    return add_sorted(total, ordered, terms.make(take_rows(terms.each, origin)).astype(total.dtype))
+    ordered, each = sort_by(index, terms.each)
+    return add_sorted(total, ordered, terms.make(each).astype(total.dtype))
+
+
+@platform.kernel(cpu=cpu.sums_of_rows)
+def _sums_of_rows(index: Array, terms: Terms, *, size: int) -> tuple[Array, Array]:
+    """Each row that is written, once, among entries that are out of range; and its widened sum."""
+    ordered, each = sort_by(index, terms.each)
+    return distinct.last_of_each(ordered), scan_runs(ADD, dtypes.widen(terms.make(each)), ordered)
+
+
+def _is_half(x: Array) -> bool:
+    return dtypes.accumulator(x.dtype) != x.dtype
 
 
 def add_rows(total: Array, index: Array, terms: Terms, repeats: int | None = None) -> Array:
@@ -33,14 +45,24 @@ def add_rows(total: Array, index: Array, terms: Terms, repeats: int | None = Non
     """
     if total.size == 0 or index.size == 0:
         return total
-    wide = dtypes.accumulator(total.dtype)
-    if wide != total.dtype and distinct.are_few(len(index), len(total)):
-        return distinct.on_written_rows(
-            total, index, partial(add_rows, terms=terms, repeats=repeats)
-        )
-    drifts = wide == jnp.float32 and (repeats or len(index)) > SAFE_TERMS
-    add = _add_carefully if drifts else _add_plainly
-    return add(total.astype(wide), index, terms).astype(total.dtype)
+    if _is_half(total) and distinct.are_few(len(index), len(total)):
+        rows, sums = _sums_of_rows(index, terms, size=len(total))
+        sums += dtypes.widen(take_rows(total, rows))
+        return put_rows(total, rows, sums.astype(total.dtype), unique=True)
+    wide = dtypes.widen(total)
+    if wide.dtype == jnp.float32 and (repeats or len(index)) > SAFE_TERMS:
+        return _add_carefully(wide, index, terms).astype(total.dtype)
+    return put_terms(wide, index, terms, how="add", ordered=False).astype(total.dtype)
+
+
+def _add_sums(zeros: Array, index: Array, terms: Terms, *, repeats: int | None) -> Array:
+    rows, sums = _sums_of_rows(index, terms, size=len(zeros))
+    return put_rows(zeros, rows, sums.astype(zeros.dtype), "add", unique=True)
+
+
+@platform.kernel(cpu=_add_sums)
+def _add_few(zeros: Array, index: Array, terms: Terms, *, repeats: int | None) -> Array:
+    return (_add_sums if _is_half(zeros) else add_rows)(zeros, index, terms, repeats=repeats)
 
 
 def sum_by_index(
@@ -52,8 +74,6 @@ def sum_by_index(
     buffer, where any other ending would keep a table for each.
     """
     zeros = jnp.zeros(like.shape, like.dtype)
-    if index.size == 0 or not distinct.are_few(len(index), len(zeros)):
-        return add_rows(zeros, index, terms, repeats)
-    rows, local = distinct.distinct(index, len(zeros))
-    sums = add_rows(zeros[: len(index)], local, terms, repeats)
-    return put_rows(zeros, rows, sums, "add", ordered=True, unique=True)
+    if zeros.size and index.size and distinct.are_few(len(index), len(zeros)):
+        return _add_few(zeros, index, terms, repeats=repeats)
+    return add_rows(zeros, index, terms, repeats)

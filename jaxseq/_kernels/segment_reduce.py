@@ -21,9 +21,10 @@ from jaxseq._base.indexing import (
 from jaxseq._base.linear import linear
 from jaxseq._kernels import tiles
 from jaxseq._kernels.cpu import segment_reduce as cpu
-from jaxseq._kernels.offsets import count_before, expand, used
+from jaxseq._kernels.offsets import expand, used
 from jaxseq._kernels.sorted_add import add_sorted
 from jaxseq._kernels.tiles import ADD, Monoid, Pieces, Term
+from jaxseq._kernels.tpu import segment_reduce as tpu
 
 _MAX_WIDTH = 32
 
@@ -69,14 +70,10 @@ def reduce(
     return _reduce(slots, offsets, term, context, monoid=monoid)
 
 
-def _count_by_reducing(flags: Array, offsets: Array) -> Array:
-    return reduce(ADD, flags.astype(jnp.int32), offsets)
-
-
-@platform.kernel(cpu=_count_by_reducing)
+@platform.kernel(tpu=tpu.count)
 def count(flags: Array, offsets: Array) -> Array:
-    """How many of each sequence's slots are flagged. Integers lose nothing in a difference."""
-    return jnp.diff(take_rows(count_before(flags), offsets))
+    """How many of each sequence's slots are flagged."""
+    return reduce(ADD, flags.astype(jnp.int32), offsets)
 
 
 def _broadcast(x: Array, offsets: Array, capacity: int, dtype: Any) -> Array:

@@ -9,23 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._base import dtypes, platform
-from jaxseq._base.indexing import (
-    fold,
-    from_blocks,
-    in_blocks,
-    iota,
-    pad_rows,
-    row_count,
-    where_rows,
-)
+from jaxseq._base.indexing import pad_rows, row_count, where_rows
 from jaxseq._base.linear import linear
 from jaxseq._base.transforms import Tree, custom_jvp
 from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels.block_scan import scan_runs
 from jaxseq._kernels.cpu import segment_scan as cpu
 from jaxseq._kernels.segment_reduce import reduce, segment_sum
-from jaxseq._kernels.tiles import MULTIPLY
-
-_WIDTH = 16  # A running sum reads each block this often, from cache, to save rounds.
+from jaxseq._kernels.tiles import ADD, MULTIPLY
 
 _Extend = Callable[[Any, Any, Array], Any]
 
@@ -65,26 +56,9 @@ def shift(x: Array, offsets: Array, identity: Any, reverse: bool = False) -> Arr
     return where_rows(~offset_math.restarts(offsets, len(x), reverse), moved, identity)
 
 
-def _sum_runs(x: Array, ids: Array) -> Array:
-    """Running sums over each run of equal `ids`: within blocks, then over the blocks' totals."""
-    size, width = len(x), min(len(x), _WIDTH)
-    x, ids = (in_blocks(pad_rows(a, after=-size % width), width) for a in (x, ids))
-    place = iota(width)[None]
-
-    def from_column(j: int) -> Array:
-        return where_rows((ids == ids[:, j : j + 1]) & (place >= j), x[:, j : j + 1])
-
-    sums = fold(lax.add, list(map(from_column, range(width))))
-    if len(x) > 1:
-        totals = pad_rows(_sum_runs(sums[:, -1], ids[:, -1]), 1, -1)
-        sums += where_rows(ids == pad_rows(ids[:, -1:], 1, -1), totals[:, None])
-    return from_blocks(sums)[:size]
-
-
 @platform.kernel(serial=cpu.running_sum)
 def _running_sum(x: Array, offsets: Array, *, reverse: bool) -> Array:
-    way = -1 if reverse else 1
-    return _sum_runs(x[::way], offset_math.segment_ids(offsets, len(x))[::way])[::way]
+    return scan_runs(ADD, x, offset_math.segment_ids(offsets, len(x)), reverse)
 
 
 def _cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
@@ -109,14 +83,21 @@ def segment_product(x: Array, offsets: Array) -> Array:
     return reduce(MULTIPLY, x, offsets)
 
 
+@platform.transparent_kernel(cpu=cpu.products_both_ways)
+def _products_both_ways(x: Array, offsets: Array, ids: Array) -> list[Array]:
+    return [scan_runs(MULTIPLY, x, ids, reverse) for reverse in (False, True)]
+
+
 def _segment_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, offsets = primals
-    factors = where_rows(offset_math.used(offsets, len(x)), x, 1)
-    before, after = (
-        shift(inclusive(lax.mul, factors, offsets, reverse), offsets, 1, reverse)
-        for reverse in (False, True)
-    )
-    return segment_product(x, offsets), segment_sum(before * after * tangents[0], offsets)
+    others = where_rows(offset_math.used(offsets, len(x)), x, 1)
+    if len(x):
+        ids = offset_math.segment_ids(offsets, len(x))
+        before, after = _products_both_ways(others, offsets, ids)
+        goes_on = pad_rows(ids[1:] == ids[:-1], 1, 1)
+        before = where_rows(goes_on[:-1], pad_rows(before, 1, -1), 1)
+        others = before * where_rows(goes_on[1:], pad_rows(after, -1, 1), 1)
+    return segment_product(x, offsets), segment_sum(others * tangents[0], offsets)
 
 
 segment_product.defjvp(_segment_product_jvp)

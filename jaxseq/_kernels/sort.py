@@ -3,16 +3,25 @@
 from jax import Array, lax
 
 from jaxseq._base import platform
-from jaxseq._base.indexing import iota, per_row, where_rows
+from jaxseq._base.indexing import iota, per_row, take_rows, where_rows
+from jaxseq._base.transforms import Tree
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.cpu import sort as cpu
 from jaxseq._kernels.gpu import sort as gpu
+from jaxseq._kernels.tpu import sort as tpu
 
 
 @platform.kernel(cpu=cpu.with_places)
 def with_places(keys: Array) -> tuple[Array, Array]:
     """`[N]` keys in stable order, and the place that each came from."""
     return lax.sort_key_val(keys, iota(len(keys)))
+
+
+@platform.kernel(tpu=tpu.sort_by)
+def sort_by(keys: Array, tree: Tree) -> tuple[Array, Tree]:
+    """`[N]` keys in stable order, and the rows of every leaf in the same. Not differentiable."""
+    ordered, origin = with_places(keys)
+    return ordered, take_rows(tree, origin)
 
 
 @platform.kernel(cpu=cpu.sorted_slots, gpu=gpu.sorted_slots)

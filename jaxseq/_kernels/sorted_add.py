@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import in_blocks, pad_rows, put_rows, where_rows
+from jaxseq._base.indexing import from_blocks, in_blocks, iota, pad_rows, put_rows, where_rows
 
 # A float32 sum of this many terms is within 1e-5 in any order.
 SAFE_TERMS = 128
@@ -15,15 +15,16 @@ FAN_IN = SAFE_TERMS // 2
 def add_sorted(total: Array, owner: Array, rows: Array) -> Array:
     """Adds `rows` to `total[owner]`, dropping those out of range. `owner` never decreases.
 
-    A block of rows with one owner is summed first, and so on for blocks of those sums. What has
-    been summed is replaced by -0.0, which changes no bit where it is added, and not dropped,
-    which would put the indices out of order.
+    A block of rows with one owner is summed into its first row, and so on for blocks of blocks.
+    Its other rows become -0.0, which changes no bit where it is added. Dropping them instead would
+    put the indices out of order.
     """
-    while len(owner) > SAFE_TERMS and dtypes.is_inexact(rows.dtype):
-        rest = len(owner) % FAN_IN
-        owners, blocks = (in_blocks(x[: len(x) - rest], FAN_IN) for x in (owner, rows))
-        uniform = owners[:, 0] == owners[:, -1]
-        summed = pad_rows(jnp.repeat(uniform, FAN_IN), after=rest)
-        total = put_rows(total, owner, where_rows(~summed, rows, -0.0), "add", ordered=True)
-        owner, rows = owners[:, 0], where_rows(uniform, blocks.sum(1), -0.0)
+    sums, span = rows, 1
+    while len(sums) > SAFE_TERMS and dtypes.is_inexact(rows.dtype):
+        sums, span = in_blocks(sums[: len(sums) // FAN_IN * FAN_IN], FAN_IN).sum(1), span * FAN_IN
+        rest = len(owner) % span
+        owners = in_blocks(owner[: len(owner) - rest], span)
+        summed = pad_rows(jnp.repeat(owners[:, 0] == owners[:, -1], span), after=rest)
+        merged = from_blocks(where_rows(iota(span)[None] == 0, sums[:, None], -0.0))
+        rows = where_rows(summed, pad_rows(merged, after=rest), rows)
     return put_rows(total, owner, rows, "add", ordered=True)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import iota, take_rows, where_rows
+from jaxseq._base.indexing import iota, where_rows
 from jaxseq._base.transforms import jit
-from jaxseq._kernels.offsets import segment_ids
+from jaxseq._kernels.offsets import ids_and_values
 
 
 class Monoid(NamedTuple):
@@ -64,8 +64,8 @@ def plan(offsets: Array, capacity: int, width: int) -> tuple[Pieces, Pieces, Arr
     """Returns the heads, the tiles, and each tile's owner."""
     lead = capacity % width  # Tiles end with the buffer, so the odd slots all fall in heads.
     first_tile = ((offsets - (lead + 1)) >> (width.bit_length() - 1)) + 1
-    owner = segment_ids(first_tile, capacity // width)
+    owner, ends = ids_and_values(offsets[1:], first_tile, capacity=capacity // width)
     starts = lead + iota(len(owner)) * width
     head_end = jnp.minimum(offsets[1:], lead + first_tile[:-1] * width)
     heads = Pieces(offsets[:-1], head_end - offsets[:-1])
-    return heads, Pieces(starts, take_rows(offsets[1:], owner) - starts), owner
+    return heads, Pieces(starts, ends - starts), owner

@@ -16,14 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import row_count, take_rows, where_rows
-from jaxseq._base.transforms import jit, jvp_of_perturbed, vary_like, varying_axes
+from jaxseq._base.indexing import row_count, where_rows
+from jaxseq._base.transforms import is_zero, jit, jvp_of_perturbed, vary_like, varying_axes
 from jaxseq._core import slotwise
 from jaxseq._core.callables import Program
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import recurrence, validity
-from jaxseq._kernels.gather_scatter import gather
-from jaxseq._kernels.segment_reduce import broadcast
+from jaxseq._kernels.gather_scatter import gather, scatter
 from jaxseq._kernels.segment_scan import shift
 
 
@@ -54,6 +53,16 @@ def _replicated_like(x: Array, original: Array) -> Array:
     """Undoes `vary_like`."""
     added = tuple(varying_axes(x) - varying_axes(original))
     return lax.pmean(x, added) if added else x
+
+
+def _with_carries(cell: recurrence.Cell) -> recurrence.Cell:
+    """Makes the new carry part of the output. XLA drops whichever part nothing reads."""
+
+    def step(carry: Any, x: Any) -> Any:
+        carry, y = cell(carry, x)
+        return carry, (carry, y)
+
+    return step
 
 
 def _solve(
@@ -98,11 +107,11 @@ def _solve(
 
     @jax.jit
     def solve(b: Any) -> Any:
-        return recurrence.run(forward, zeros, (inputs, b), offsets, reverse)[1:]
+        return recurrence.run(_with_carries(forward), zeros, (inputs, b), offsets, reverse)[1]
 
     @jax.jit
     def solve_transposed(b: Any) -> Any:
-        return recurrence.run(backward, zeros, (inputs, b), offsets, not reverse)[2], b[1]
+        return recurrence.run(backward, zeros, (inputs, b), offsets, not reverse)[1], b[1]
 
     # Under shard_map this casts all that its functions close over to varying, after tracing
     # them. Each is jitted, so that it keeps the types it was traced with.
@@ -117,42 +126,40 @@ def _solve(
 # The cell's weights keep the types that it was traced with, so `run` casts only the rest.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))  # noqa: TID251
 def _run(cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
-    """`recurrence.run`, differentiable in the cell's weights, `init` and `xs`."""
-    return recurrence.run(cell, init, xs, offsets, reverse)
+    """The final carries, and each slot's carry and output. Differentiable, in the weights too."""
+    final, (carries, outputs) = recurrence.run(_with_carries(cell), init, xs, offsets, reverse)
+    return final, carries, outputs
 
 
 def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     cell, init, xs, offsets = primals
     result = _, carries, _ = _run(*primals, reverse)
     capacity = row_count(xs)
-    used, starts = (
-        offset_math.used(offsets, capacity),
-        offset_math.restarts(offsets, capacity, reverse),
-    )
+    used, empty = offset_math.used(offsets, capacity), offset_math.lengths(offsets) == 0
+    ends = jnp.where(empty, -1, offsets[:-1]), jnp.where(empty, -1, offsets[1:] - 1)
+    first, last = ends[::-1] if reverse else ends
 
     def mask(tree: Any) -> Any:
         return jax.tree.map(lambda x: where_rows(used, x), tree)
 
-    def cell_inputs(init: Any, xs: Any) -> Any:
-        def previous(first: Array, carry: Array) -> Array:
-            if dtypes.is_inexact(first.dtype):
-                first = broadcast(first, offsets, capacity)
-            else:
-                first = take_rows(first, offset_math.segment_ids(offsets, capacity))
-            return where_rows(starts, first, jnp.roll(carry, -1 if reverse else 1, 0))
+    def fill_tails(tree: Any) -> Any:
+        return jax.tree.map(lambda x: slotwise.fill_tail(x, used), tree)
 
-        inputs = jax.tree.map(previous, init, carries), xs
-        return jax.tree.map(lambda x: slotwise.fill_tail(x, used), inputs)
+    def previous(start: Array, carry: Array) -> Array:
+        return scatter(jnp.roll(carry, -1 if reverse else 1, 0), first, start)
 
-    def every_slot(cell: Program, init: Any, xs: Any) -> Any:
-        outputs = jax.vmap(slotwise.freeze_if_unused(cell, used))(*cell_inputs(init, xs))
+    def from_init(dot: Any, carry: Array) -> Any:
+        return dot if is_zero(dot) else scatter(jnp.zeros_like(carry), first, dot)
+
+    def every_slot(cell: Program, inputs: Any) -> Any:
+        outputs = jax.vmap(slotwise.freeze_if_unused(cell, used))(*fill_tails(inputs))
         return mask(tuple(map(_floats, outputs)))
 
-    forcing = jvp_of_perturbed(every_slot, primals[:3], tangents[:3])
-    carry_dots, output_dots = _solve(cell, cell_inputs(init, xs), offsets, reverse, forcing, mask)
+    inputs = jax.tree.map(previous, init, carries), xs
+    input_dots = jax.tree.map(from_init, tangents[1], carries), tangents[2]
+    forcing = jvp_of_perturbed(every_slot, (cell, inputs), (tangents[0], input_dots))
+    carry_dots, output_dots = _solve(cell, fill_tails(inputs), offsets, reverse, forcing, mask)
 
-    empty = offset_math.lengths(offsets) == 0
-    last = jnp.where(empty, -1, offsets[:-1] if reverse else offsets[1:] - 1)
     init_dots = jvp_of_perturbed(_floats, [init], [tangents[1]])
     final_dots = [
         where_rows(empty, first, gather(dot, last, repeats=1))

@@ -30,7 +30,7 @@ def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[callables.P
 
 @overload
 def scan(
-    f: Callable[[Tree, Any], tuple[Tree, Array]], init: Tree, xs: PyTree, *, reverse: bool = False
+    f: Callable[[Tree, Array], tuple[Tree, Array]], init: Tree, xs: Ragged, *, reverse: bool = False
 ) -> tuple[Tree, Ragged]: ...
 @overload
 def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tree, PyTree]: ...
@@ -72,6 +72,7 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
             )
         return array
 
+    coerce.leaf_types(init, "init")
     init = jax.tree.map_with_path(as_carry, init)
     callables.initialise(f, init, values)
     cell, init, values = trace_cell(f, init, values, offsets)

@@ -103,7 +103,8 @@ def from_segment_ids(values: Values | Ragged[Any], ids: Values, num_sequences: i
 def _group_by(x: Array, levels: Levels, keys: Array, batch: int) -> Ragged[Any]:
     keys = pinned(keys)
     offsets = _offsets_from_ids(keys, batch, False)
-    order = where_rows(offset_math.used(offsets, len(keys)), with_places(keys)[1], -1)
+    ordered, origin = with_places(keys)
+    order = where_rows(ordered < batch, origin, -1)
     if not levels:
         return Ragged.unchecked(gather(x, order, repeats=1), offsets)
     sizes = offset_math.capacities(levels, len(x))

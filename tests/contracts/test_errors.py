@@ -330,7 +330,7 @@ THREE = js.Ragged(np.arange(1, 9, dtype=np.float32)[:, None], [0, 2, 5, 7])
     [
         (lambda o: js.reshape(js.Ragged(THREE.values, o), 2), 1.5),
         (lambda o: js.reshape(js.Ragged(THREE.values, o + np.int32([0, 0, 0, 1])), 2), 1.5),
-        (lambda o: js.slice(THREE, o[:3], length=1), 1),
+        (lambda o: js.slice(THREE, o[:3] % 5 * 2, length=1), 1),
         (lambda o: js.slice(THREE, 0, length=o[:3] % 5 * 2 + 1), 1),
         (lambda o: js.take(THREE, o[:3] % 5 * 2, capacity=20), 1.5),
         (lambda o: js.take(THREE, -(o[:3] % 5), capacity=20), 1.5),

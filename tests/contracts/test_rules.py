@@ -30,7 +30,7 @@ from tests.support import (
     stack,
     tail_of,
 )
-from tests.table import EXEMPT, OPS, OWN_ON_TPU
+from tests.table import EXEMPT, OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -45,7 +45,7 @@ def _strict():
         yield
 
 
-CASES = [(op, on) for op in OPS for on in ["cpu", "gpu", *["tpu"] * (op.name in OWN_ON_TPU)]]
+CASES = [(op, on) for op in OPS for on in platform.PLATFORMS]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "{} on {}".format(*case))
@@ -100,15 +100,6 @@ def test_every_public_name_is_in_the_table_or_exempt():
     tested = {op.name.split()[0] for op in OPS}
     assert tested | set(EXEMPT) == set(js.__all__)
     assert not tested & set(EXEMPT)
-
-
-def test_the_table_knows_where_a_tpu_differs_from_a_gpu():
-    def program(op, on):
-        with platform.force(on):
-            return jax.jit(gradient_and_result(op)).lower(r.values, r.offsets).as_text()
-
-    r = batch()
-    assert [op.name for op in OPS if program(op, "gpu") != program(op, "tpu")] == OWN_ON_TPU
 
 
 def test_rule_1_eager_calls_compile_once(op):

@@ -69,4 +69,4 @@ def test_no_public_function_returns_a_bare_any():
 
 def test_every_ignore_has_a_reason():
     lines = [line for path in ROOT.rglob("*.py") for line in path.read_text().splitlines()]
-    assert [line for line in lines if re.search(r"type: ignore(?!\[.*\] +# \w)", line)] == []
+    assert [line for line in lines if re.search(r"type: ignore(?!\[.*\] +# \S)", line)] == []

@@ -42,7 +42,7 @@ def test_a_forced_platform_gets_its_variant_or_the_portable_form(decorator):
 )
 def test_each_platform_is_handed_its_own_form_alone(target, form, decorator):
     kernel = jax.jit(kernel_with("cpu", "gpu", "tpu", decorator=decorator))
-    text = kernel.trace(np.zeros(4, np.int32)).lower(lowering_platforms=[target]).as_text()
+    text = kernel.trace(np.zeros(4, np.int32)).lower(lowering_platforms=(target,)).as_text()
     assert [name for name, mark in MARKS.items() if f"<{mark}>" in text] == [form]
 
 

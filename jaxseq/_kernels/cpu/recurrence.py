@@ -113,7 +113,7 @@ def _sweep(
         sequences, slots = work(time)
         carry, y = cell(carry, x if ahead else _read(xs, slots))
         carries = _write(carries, sequences, carry)
-        return (carries, _write(buffers, slots, (carry, y))), fetch(carries, time + 1)
+        return (carries, _write(buffers, slots, y)), fetch(carries, time + 1)
 
     return loops.repeat(steps, step, (state, fetch(state[0], jnp.int32(0))))[0]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxseq._base import loops
+from jaxseq._base import dtypes, loops
 from jaxseq._base.indexing import WIDE, any_set, put_rows, row_size, take_rows, where_rows, within
 from jaxseq._kernels import distinct, offsets
 from jaxseq._kernels.cpu.segment_reduce import add_grouped
@@ -30,23 +30,25 @@ def in_chunks(count: int, width: int, step: Any, result: Array) -> Array:
     return step(result, chunks * size, rest) if rest else result
 
 
-def add_plainly(total: Array, index: Array, terms: Terms) -> Array:
-    def add(total: Array, start: Any, size: int) -> Array:
+def put_terms(
+    total: Array, index: Array, terms: Terms, *, how: str = "add", ordered: bool = False
+) -> Array:
+    def put(total: Array, start: Any, size: int) -> Array:
         at, each = jax.tree.map(
             lambda x: lax.dynamic_slice_in_dim(x, start, size), (index, terms.each)
         )
-        return put_rows(total, at, terms.make(each).astype(total.dtype), "add")
+        return put_rows(total, at, terms.make(each).astype(total.dtype), how)
 
     if not jax.tree.leaves(terms.make) and terms.each.dtype == total.dtype:  # Nothing to compute.
-        return add(total, 0, len(index))
-    return in_chunks(len(index), row_size(total), add, total)
+        return put(total, 0, len(index))
+    return in_chunks(len(index), row_size(total), put, total)
 
 
 def _add_through_bins(total: Array, index: Array, terms: Terms) -> Array:
     """Deals the terms of each "hot" row, which gets too many, among bins that sum as a tree."""
     counts = put_rows(jnp.zeros(len(total), jnp.int32), index, 1, "add")
     cold = jnp.where(take_rows(counts, index) > SAFE_TERMS, -1, index)
-    total = add_plainly(total, cold, terms)
+    total = put_terms(total, cold, terms)
 
     def add_hot(total: Array) -> Array:
         # Tied to the carry, or XLA would hoist this work out of the loop and always do it.
@@ -61,7 +63,7 @@ def _add_through_bins(total: Array, index: Array, terms: Terms) -> Array:
         choice = lax.rem((mixed >> 1).astype(jnp.int32), jnp.maximum(row_bins, 1))
         target = jnp.where(row_bins > 0, take_rows(first_bin, rows) + choice, -1)
         empty = jnp.zeros((size, *total.shape[1:]), total.dtype)
-        partials = add_plainly(empty, target, terms)
+        partials = put_terms(empty, target, terms)
         owner = offsets.segment_ids(first_bin, size)
         sums = add_grouped(empty, take_rows(first_bin, owner), partials)  # In the first bins.
         return put_rows(total, owner, sums, "add")
@@ -75,4 +77,11 @@ def add_carefully(total: Array, index: Array, terms: Terms) -> Array:
     if row_size(total) >= WIDE:
         return _add_through_bins(total, index, terms)
     with jax.enable_x64(True):  # Counting would cost more than adding.
-        return add_plainly(total.astype(jnp.float64), index, terms).astype(total.dtype)
+        return put_terms(total.astype(jnp.float64), index, terms).astype(total.dtype)
+
+
+def sums_of_rows(index: Array, terms: Terms, *, size: int) -> tuple[Array, Array]:
+    rows, local = distinct.distinct(index, size)
+    zeros = dtypes.widen(jnp.zeros_like(jax.eval_shape(terms.make, terms.each)))
+    drifts = zeros.dtype == jnp.float32 and len(index) > SAFE_TERMS
+    return rows, (add_carefully if drifts else put_terms)(zeros, local, terms)

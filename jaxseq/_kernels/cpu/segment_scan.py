@@ -64,3 +64,10 @@ def in_blocks_of_steps(extend: _Extend, xs: Any, offsets: Array, reverse: bool) 
 
 def running_sum(x: Array, offsets: Array, *, reverse: bool) -> Array:
     return serial.running_sum(x, offset_math.entries(offsets, len(x), reverse), reverse)
+
+
+def products_both_ways(x: Array, offsets: Array, ids: Array) -> list[Array]:
+    def extend(before: Array, x: Array, restart: Array) -> Array:
+        return where_rows(~restart, before, 1) * x
+
+    return [in_blocks_of_steps(extend, x, offsets, reverse) for reverse in (False, True)]

@@ -1,0 +1,1 @@
+"""Variants for a TPU, where gathers and scatters go row by row and all else is fast."""

@@ -1,0 +1,36 @@
+"""Recurrences on a TPU, where a gather costs by the row, however wide that is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxseq._base import platform
+from jaxseq._base.indexing import row_size
+
+
+def _has_many_inputs(cell: Any, init: Any, buffers: Any, xs: Any, *_: Any) -> bool:
+    """As a gradient has. They have just been computed, so joining them takes no pass of its own."""
+    leaves = jax.tree.leaves(xs)
+    return len(leaves) > 2 and all(x.dtype == jnp.float32 for x in leaves)
+
+
+def with_joined_inputs(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Has the loop `run` gather one row of inputs for each step."""
+
+    @platform.only_if(_has_many_inputs)
+    def variant(cell: Any, init: Any, buffers: Any, xs: Any, *rest: Any) -> Any:
+        leaves, structure = jax.tree.flatten(xs)
+        joined = jnp.concatenate([x.reshape(len(x), row_size(x)) for x in leaves], 1)
+
+        def split_cell(carry: Any, rows: Array) -> Any:
+            parts = jnp.split(rows, np.cumsum(list(map(row_size, leaves)))[:-1], 1)
+            inputs = [y.reshape(len(y), *x.shape[1:]) for x, y in zip(leaves, parts, strict=True)]
+            return cell(carry, jax.tree.unflatten(structure, inputs))
+
+        return run(split_cell, init, buffers, joined, *rest)
+
+    return variant
