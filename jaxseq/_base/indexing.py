@@ -44,6 +44,14 @@ def where_rows(keep: Array, x: Array, other: Any = 0) -> Array:
     return jnp.where(per_row(keep, x.ndim), x, other)
 
 
+def mapped_like(x: Array, rows: Array) -> Array:
+    """`x`, which `vmap` now maps wherever it maps the `[N]` array `rows`. XLA drops this.
+
+    JAX cannot gather from an unmapped array by indices that are mapped over an explicit mesh axis.
+    """
+    return where_rows(rows.astype(bool) | True, x)
+
+
 def pad_rows(x: Array, before: int = 0, after: int = 0, value: Any = 0) -> Array:
     """Adds rows of `value` at either end, or cuts rows off where the number is negative."""
     edges = [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1)

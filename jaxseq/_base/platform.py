@@ -25,6 +25,7 @@ PLATFORMS = {"cpu": ("cpu",), "gpu": ("cuda", "rocm"), "tpu": ("tpu",)}
 """Each platform, with JAX's names for it."""
 
 _Form = Callable[..., Any]
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 _forced = jax.make_user_context(None)  # Part of the key of every cache of `jit`.
 
 
@@ -147,15 +148,17 @@ def _when_lowered(forms: Mapping[str, _Form], operands: Any, options: Any) -> An
     return _bind(_Choice(flat, jax.enable_x64.value, _forced.value), leaves)
 
 
+def _platform_of(device: Any) -> str:
+    name = getattr(device, "platform", None)  # An abstract mesh may name no device.
+    return next((key for key, names in PLATFORMS.items() if name in (key, *names)), "portable")
+
+
 def _bind(choice: _Choice, leaves: Sequence[Array]) -> Any:
     types = tuple(map(jax.typeof, leaves))
-    if any(any(x.sharding.spec) for x in types):  # The result's sharding is part of its type.
-        calls = {
-            name: functools.partial(choice.run, platform=platform, partitioned=True)
-            for platform, names in PLATFORMS.items()
-            for name in names
-        }
-        return lax.platform_dependent(*leaves, default=choice.run, **calls)
+    for x in types:
+        if any(x.sharding.spec):  # The result's sharding is part of its type, so trace it now.
+            device = x.sharding.mesh.abstract_device
+            return choice.run(*leaves, platform=_platform_of(device), partitioned=True)
     results, tree = _result_shapes(choice, tuple((x.shape, x.dtype) for x in types))
     outputs = _dispatch_p.bind(*vary_like(leaves), choice=choice, results=results)
     return jax.tree.unflatten(tree, outputs)
@@ -164,7 +167,8 @@ def _bind(choice: _Choice, leaves: Sequence[Array]) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _result_shapes(choice: _Choice, operands: Any) -> tuple[Any, Any]:
     shapes = [jax.ShapeDtypeStruct(*x) for x in operands]
-    results, tree = jax.tree.flatten(jax.eval_shape(lambda *x: choice.run(*x), *shapes))
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        results, tree = jax.tree.flatten(jax.eval_shape(lambda *x: choice.run(*x), *shapes))
     return tuple((x.shape, x.dtype) for x in results), tree
 
 
@@ -190,7 +194,7 @@ def _lower(platform: str, ctx: Any, *values: Any, choice: _Choice, results: Any)
         avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in],
         avals_out=[jax.core.ShapedArray(*x) for x in results],
     )
-    with jax.enable_x64(choice.x64):
+    with jax.enable_x64(choice.x64), jax.sharding.use_abstract_mesh(_NO_MESH):
         return mlir.lower_fun(run)(ctx, *values)
 
 

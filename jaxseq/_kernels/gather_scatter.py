@@ -64,17 +64,22 @@ def _gather_along(x: Array, index: Array, axis: int) -> Array:
     return where_rows(inside == index, found)
 
 
-def _ungather_along(found: Array, index: Array, axis: int, shape: tuple[int, ...]) -> Array:
-    places = [lax.broadcasted_iota(jnp.int32, index.shape, a) for a in range(index.ndim)]
-    places[axis] = index
-    return put_rows(jnp.zeros(shape, found.dtype), tuple(places), found, unique=True)
+def _ungather_along(found: Array, index: Array, axis: int, size: int) -> Array:
+    other = 0 if axis else -1
+
+    def put(found: Array, index: Array) -> Array:
+        if index.ndim > 1:
+            return jax.vmap(put, other, other)(found, index)
+        return _put(jnp.zeros(size, found.dtype), found, index)
+
+    return put(found, index)
 
 
 def gather_along(x: Array, index: Array, axis: int = 0) -> Array:
-    """`jnp.take_along_axis`, zero where out of range. No element may be read twice."""
+    """`jnp.take_along_axis` on the first or last axis, zero out of range. No index repeats."""
     if x.size == 0:
         return jnp.zeros(index.shape, x.dtype)
-    transpose = functools.partial(_ungather_along, axis=axis, shape=x.shape)
+    transpose = functools.partial(_ungather_along, axis=axis, size=x.shape[axis])
     return linear(functools.partial(_gather_along, axis=axis), transpose, x, index)
 
 

@@ -10,7 +10,7 @@ from jaxseq._kernels import distinct
 from jaxseq._kernels.block_scan import scan_runs
 from jaxseq._kernels.cpu import scatter_add as cpu
 from jaxseq._kernels.sort import sort_by
-from jaxseq._kernels.sorted_add import SAFE_TERMS, add_sorted
+from jaxseq._kernels.sorted_add import add_sorted, safe_terms
 from jaxseq._kernels.terms import Terms
 from jaxseq._kernels.tiles import ADD
 
@@ -22,9 +22,9 @@ def put_terms(total: Array, index: Array, terms: Terms, *, how: str, ordered: bo
 
 
 @platform.kernel(cpu=cpu.add_carefully)
-def _add_carefully(total: Array, index: Array, terms: Terms) -> Array:
+def _add_carefully(total: Array, index: Array, terms: Terms, *, safe: int) -> Array:
     ordered, each = sort_by(index, terms.each)
-    return add_sorted(total, ordered, terms.make(each).astype(total.dtype))
+    return add_sorted(total, ordered, terms.make(each).astype(total.dtype), safe)
 
 
 @platform.kernel(cpu=cpu.sums_of_rows)
@@ -50,8 +50,8 @@ def add_rows(total: Array, index: Array, terms: Terms, repeats: int | None = Non
         sums += dtypes.widen(take_rows(total, rows))
         return put_rows(total, rows, sums.astype(total.dtype), unique=True)
     wide = dtypes.widen(total)
-    if wide.dtype == jnp.float32 and (repeats or len(index)) > SAFE_TERMS:
-        return _add_carefully(wide, index, terms).astype(total.dtype)
+    if wide.dtype == jnp.float32 and (repeats or len(index)) > safe_terms(total.dtype):
+        return _add_carefully(wide, index, terms, safe=safe_terms(total.dtype)).astype(total.dtype)
     return put_terms(wide, index, terms, how="add", ordered=False).astype(total.dtype)
 
 

@@ -1,6 +1,7 @@
 """Adding rows to sorted places without drift."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxseq._base import dtypes
@@ -12,7 +13,15 @@ SAFE_TERMS = 128
 FAN_IN = SAFE_TERMS // 2
 
 
-def add_sorted(total: Array, owner: Array, rows: Array) -> Array:
+def safe_terms(dtype: np.dtype) -> int:
+    """How many terms float32 can add in any order, for a result in `dtype`.
+
+    Half precision hides far more drift: this many terms lose at most a quarter of its rounding.
+    """
+    return max(2 ** (21 - int(jnp.finfo(dtype).nmant)), SAFE_TERMS)
+
+
+def add_sorted(total: Array, owner: Array, rows: Array, safe: int = SAFE_TERMS) -> Array:
     """Adds `rows` to `total[owner]`, dropping those out of range. `owner` never decreases.
 
     A block of rows with one owner is summed into its first row, and so on for blocks of blocks.
@@ -20,7 +29,7 @@ def add_sorted(total: Array, owner: Array, rows: Array) -> Array:
     put the indices out of order.
     """
     sums, span = rows, 1
-    while len(sums) > SAFE_TERMS and dtypes.is_inexact(rows.dtype):
+    while len(sums) > safe and dtypes.is_inexact(rows.dtype):
         sums, span = in_blocks(sums[: len(sums) // FAN_IN * FAN_IN], FAN_IN).sum(1), span * FAN_IN
         rest = len(owner) % span
         owners = in_blocks(owner[: len(owner) - rest], span)

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import where_rows, within
+from jaxseq._base.indexing import mapped_like, where_rows, within
 from jaxseq._core import nesting, unpacking
 from jaxseq._core.ragged import Ragged, V, unpack_together
 from jaxseq._kernels import bag
@@ -39,7 +39,7 @@ def _embedding_bag(
         result = bag.extreme(table, ids, offsets, largest=mode == "max", padded=padded)
         result = where_rows(counts > 0, result)
     else:
-        factors = None if weights is None else dtypes.widen(weights.astype(dtype))
+        factors = None if weights is None else mapped_like(dtypes.widen(weights.astype(dtype)), ids)
         result = normalise(bag.total(table, factors, ids, offsets, padded), counts, mode)
     return where_rows(count(stray, offsets) == 0, result.astype(dtype), dtypes.missing(dtype))
 

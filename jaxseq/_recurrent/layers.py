@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import iota, where_rows
+from jaxseq._base.indexing import iota, mapped_like, where_rows
 from jaxseq._base.transforms import custom_jvp, jit, jvp_of_perturbed, vary_like
 from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged
@@ -29,8 +29,8 @@ StackState = Array | tuple[Array, Array]
 @custom_jvp
 def _project(kernel: Array, x: Array, used: Array, *, precision: Any) -> Array:
     """The inputs' share of every gate. The loop never reads the tail, so it is left as it is."""
-    # XLA drops this mask. `vmap` needs it, to batch this just as it batches the derivative rule.
-    return jnp.dot(where_rows(used | True, x), kernel, precision=precision)
+    # `vmap` has to batch this just as it batches the derivative rule.
+    return jnp.dot(mapped_like(x, used), kernel, precision=precision)
 
 
 def _project_jvp(primals: Any, tangents: Any, *, precision: Any) -> tuple[Array, Array]:

@@ -49,7 +49,7 @@ def batches(draw, longest=40, dtypes=("float32",), special=False):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if not op.slow], ids=repr)
-def test_random_batches_match_the_reference(op, platform):
+def test_random_batches_match_the_reference(op):
     fn, exact = jax.jit(op.fn), op.name.split()[0] in EXACT.split()
 
     @given(batches(T if op.padded else 40, ("float32", "int32") if exact else ("float32",), exact))

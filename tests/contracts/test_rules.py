@@ -45,7 +45,10 @@ def _strict():
         yield
 
 
-CASES = [(op, on) for op in OPS for on in platform.PLATFORMS]
+# A GPU has two kernels of its own, for segment ids and for sorting. These ops cover them, and the
+# portable forms that a TPU replaces. The others meet a GPU's kernels in one test below.
+ON_GPU = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
+CASES = [(op, on) for op in OPS for on in ["cpu", "tpu", *["gpu"] * (op.name in ON_GPU)]]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "{} on {}".format(*case))
@@ -100,6 +103,21 @@ def test_every_public_name_is_in_the_table_or_exempt():
     tested = {op.name.split()[0] for op in OPS}
     assert tested | set(EXEMPT) == set(js.__all__)
     assert not tested & set(EXEMPT)
+
+
+@pytest.mark.parametrize("other", [op for op in OPS if op.name not in ON_GPU], ids=repr)
+def test_the_kernels_for_a_gpu_agree(other):
+    r = batch()
+    with platform.force("gpu"):
+        grad, result = run(other, r)
+    assert_rows(result, expected(other, r))
+    x, direction = np.float64(r.values), np.float64(normal(CAPACITY, 2, seed=3))
+    assert not grad[USED:].any()
+    if other.smooth:
+        at = [
+            reference_loss(other, x + h * direction, np.asarray(r.offsets)) for h in (-1e-4, 1e-4)
+        ]
+        assert_close(np.vdot(grad, direction), (at[1] - at[0]) / 2e-4, 1e-4)
 
 
 def test_rule_1_eager_calls_compile_once(op):

@@ -15,7 +15,20 @@ from jax.sharding import PartitionSpec as P
 import jaxseq as js
 from examples import data_parallel
 from tests.contracts import distributed_worker
-from tests.support import assert_close, assert_trees_close, gradient, normal, offsets_of, ragged
+from tests.support import (
+    assert_close,
+    assert_rows,
+    assert_trees_close,
+    gradient,
+    normal,
+    offsets_of,
+    ragged,
+    random_batch,
+    rows,
+    stack,
+    total,
+)
+from tests.table import OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -128,6 +141,30 @@ def test_vmap_over_a_sharded_stack_needs_no_shard_map(mesh):
         jax.device_put(batch.data["x"], P("d"))
     )
     assert_close(np.sort(np.ravel(got)), [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("op", [js.sum, js.max, js.var, js.softmax, js.cumsum, js.reverse])
+def test_features_may_be_split_over_devices(mesh, op):
+    r = js.Ragged(normal(300, 8), offsets_of([200, 0, 7, 90]))
+
+    def run(values, offsets):
+        def loss(values):
+            return total(op(js.Ragged(values, offsets)) ** 2)
+
+        return jax.value_and_grad(loss)(values)
+
+    got = jax.jit(run)(jax.device_put(r.values, P(None, "d")), r.offsets)
+    assert_trees_close(got, jax.jit(run)(r.values, r.offsets), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["softmax", "sort", "embedding_bag weighted", "strided_copy"])
+def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
+    (op,) = (op for op in OPS if op.name == name)
+    batches = [random_batch([i, 5, 0, 2], (2,), 300, seed=i) for i in range(4)]
+    got = jax.jit(jax.vmap(op.fn))(jax.device_put(stack(batches), P("d")))
+    for i, r in enumerate(batches):
+        mine = jax.tree.map(lambda x, i=i: np.asarray(x)[i], got)
+        assert_rows(mine, [op.reference(seq) for seq in rows(r)])
 
 
 def test_splitting_one_global_batch_is_caught(mesh):

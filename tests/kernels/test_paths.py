@@ -14,6 +14,7 @@ from tests.support import (
     assert_close,
     assert_rows,
     assert_trees_close,
+    gradient,
     normal,
     offsets_of,
     order,
@@ -148,6 +149,79 @@ def test_gathered_rows_keep_their_bits(width):
         assert np.asarray(jax.jit(run)(x, fill)).tobytes() == expected.tobytes()
     grads = jax.jit(jax.grad(lambda *args: run(*args).sum(), (0, 1)))(x, 0.0)
     assert_trees_close(grads, (np.bincount([8, 0, 0])[:, None] * np.ones(width), 2 * width))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("row", [(), (8,)], ids=str)
+@pytest.mark.parametrize("count", [100, 5000])
+def test_a_few_rows_of_a_large_table(count, row, dtype):
+    rng = np.random.default_rng(0)
+    index = np.where(np.arange(count) % 2, 3, rng.zipf(1.3, count) % 100_002 - 1)
+    table, src = np.ones((100_000, *row), dtype), (1 + rng.random((count, *row))).astype(dtype)
+
+    @jax.jit
+    def run(table, src):
+        written = [js.spread(table, src, index, mode=m, drop=True) for m in ("add", "max", "set")]
+        return written, jax.vjp(lambda x: js.gather(x, index, fill=0), table)[1](src)
+
+    sums, peaks, last = np.ones((3, 100_002, *row))
+    np.add.at(sums, index, np.float64(src))
+    np.maximum.at(peaks, index, np.float64(src))
+    last[index] = src
+    expected = [x[:100_000] for x in (sums, peaks, last, sums - 1)]
+    assert_trees_close(run(table, src), expected, 2e-6 if dtype == "float32" else 2**-8)
+
+
+@pytest.mark.parametrize("value", [0.1, 1.9999])
+def test_one_hot_row_or_sequence_does_not_drift(value):
+    size = 2**20 + 2**12 - 1
+    x, at = np.full(size, value, np.float32), np.zeros(size, np.int32)
+    sums = js.sum(js.from_lengths(x, [size])), js.spread(np.zeros(1), x, at, mode="add")
+    np.testing.assert_allclose(np.ravel(sums), size * np.float64(x[0]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 16, 17, 256, 257, 5000])
+def test_ids_of_any_number_of_sequences(count):
+    lengths = skewed(count, 3000)
+    ids = js.from_lengths(np.zeros(3005), lengths).segment_ids
+    assert_close(ids, np.arange(count + 1).repeat([*lengths, 5]))
+
+
+def test_broadcast_keeps_every_bit():
+    x, r = (
+        awkward_values(300, jnp.dtype("float32")),
+        js.from_lengths(np.zeros(900), skewed(300, 900)),
+    )
+    assert np.asarray(js.broadcast(x, r).values).tobytes() == x.repeat(r.lengths).tobytes()
+
+
+def test_the_gradient_of_a_long_product():
+    r = random_batch([300, 0, 17, 1, 40])
+    r = r.with_values((1 + r.values / 50).at[310].set(0))
+    others = [[np.delete(np.float64(s), i).prod() for i in range(len(s))] for s in rows(r)]
+    assert_rows(r.with_values(gradient(js.prod, r)), others)
+
+
+@pytest.mark.parametrize("taps", [8, 9, 20])
+def test_convolution_with_many_taps(taps):
+    r, kernel = random_batch([30, 0, 4, 11], (2,)), normal(taps, 2, 3)
+
+    def looped(x, kernel):
+        seqs = jnp.split(x, np.asarray(r.offsets)[1:])[:-1]
+        wide = [jnp.pad(s, [(taps // 2, taps), (0, 0)]) for s in seqs]
+        parts = [
+            sum(w[j : j + len(s)] @ kernel[j] for j in range(taps))
+            for s, w in zip(seqs, wide, strict=True)
+        ]
+        return jnp.sin(jnp.concatenate(parts)).sum()
+
+    def ours(x, kernel):
+        return jnp.sin(js.conv1d(r.with_values(x), kernel).values).sum()
+
+    got, expected = (
+        jax.jit(jax.value_and_grad(f, (0, 1)))(r.values, kernel) for f in (ours, looped)
+    )
+    assert_trees_close(got, expected, 1e-4)
 
 
 @pytest.mark.parametrize("row", [(), (7,), (8,), (512,)], ids=str)

@@ -44,16 +44,16 @@ def put_terms(
     return in_chunks(len(index), row_size(total), put, total)
 
 
-def _add_through_bins(total: Array, index: Array, terms: Terms) -> Array:
+def _add_through_bins(total: Array, index: Array, terms: Terms, safe: int) -> Array:
     """Deals the terms of each "hot" row, which gets too many, among bins that sum as a tree."""
     counts = put_rows(jnp.zeros(len(total), jnp.int32), index, 1, "add")
-    cold = jnp.where(take_rows(counts, index) > SAFE_TERMS, -1, index)
+    cold = jnp.where(take_rows(counts, index) > safe, -1, index)
     total = put_terms(total, cold, terms)
 
     def add_hot(total: Array) -> Array:
         # Tied to the carry, or XLA would hoist this work out of the loop and always do it.
         total, hits, rows = lax.optimization_barrier((total, counts, index))
-        bins = where_rows(hits > SAFE_TERMS, hits // _TERMS_PER_BIN)
+        bins = where_rows(hits > safe, hits // _TERMS_PER_BIN)
         row_bins = where_rows(within(rows, len(total)), take_rows(bins, rows))
         size = len(index) // _TERMS_PER_BIN
         first_bin = offsets.count_before(bins)
@@ -68,14 +68,16 @@ def _add_through_bins(total: Array, index: Array, terms: Terms) -> Array:
         sums = add_grouped(empty, take_rows(first_bin, owner), partials)  # In the first bins.
         return put_rows(total, owner, sums, "add")
 
-    return loops.update_if(any_set(counts > SAFE_TERMS), add_hot, total)
+    return loops.update_if(any_set(counts > safe), add_hot, total)
 
 
-def add_carefully(total: Array, index: Array, terms: Terms) -> Array:
+def add_carefully(total: Array, index: Array, terms: Terms, *, safe: int = SAFE_TERMS) -> Array:
     if distinct.are_very_few(len(index), total):
-        return distinct.on_written_rows(total, index, partial(add_carefully, terms=terms))
+        return distinct.on_written_rows(
+            total, index, partial(add_carefully, terms=terms, safe=safe)
+        )
     if row_size(total) >= WIDE:
-        return _add_through_bins(total, index, terms)
+        return _add_through_bins(total, index, terms, safe)
     with jax.enable_x64(True):  # Counting would cost more than adding.
         return put_terms(total.astype(jnp.float64), index, terms).astype(total.dtype)
 

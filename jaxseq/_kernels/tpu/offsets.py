@@ -23,6 +23,6 @@ def expand(x: Array, offsets: Array, *, capacity: int) -> Array:
 
 def ids_and_values(x: Array, offsets: Array, *, capacity: int) -> tuple[Array, Array]:
     """Expands both with one scatter."""
-    both = jnp.stack([iota(len(offsets)), pad_rows(x, after=1)])
+    both = jnp.where(iota(2)[:, None] == 0, iota(len(offsets))[None], pad_rows(x, after=1)[None])
     ids, values = jax.vmap(lambda row: expand(row, offsets, capacity=capacity))(both)
     return ids, values
