@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core lint bench docs notebooks dist
+.PHONY: demo test test-core lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -18,7 +18,7 @@ test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
 
 test-core: $(VENV)/.has-test-core
-	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py $(ARGS)
+	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py -k 'not gpu and not tpu' $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -28,6 +28,15 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks '$(FILTER)' $(ARGS)
+
+# Needs no device, but Python 3.12 or newer, and has an environment of its own.
+accelerators: .venv-accelerators/.ready
+	.venv-accelerators/bin/pytest -q -n auto --dist worksteal --confcutdir accelerators accelerators $(ARGS)
+
+.venv-accelerators/.ready: pyproject.toml
+	python=$$(bash .ci/newer-python $(PYTHON)) && "$$python" -m venv .venv-accelerators
+	.venv-accelerators/bin/python -m pip install -q --no-compile -e '.[accelerators]'
+	touch $@
 
 # Runs the notebooks too.
 docs: $(VENV)/.has-docs

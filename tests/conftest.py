@@ -4,16 +4,15 @@ import jax
 import pytest
 
 from jaxseq._base import platform as dispatcher
+from tests.support import cheap_options
 
 _FLAGS = os.environ["XLA_FLAGS"]
 
 
 def _compile_cheaply(cheap):
     """XLA keeps the last value of a flag, so going back has to name the defaults."""
-    flags = [_FLAGS, f"--xla_cpu_parallel_codegen_split_count={1 if cheap else 32}"]
-    if jax.__version_info__ < (0, 11):
-        flags.append(f"--xla_cpu_use_fusion_emitters={str(not cheap).lower()}")
-    os.environ["XLA_FLAGS"] = " ".join(flags)
+    flags = [f"--{name}={str(value).lower()}" for name, value in cheap_options(cheap).items()]
+    os.environ["XLA_FLAGS"] = " ".join([_FLAGS, *flags])
     jax.config.update("jax_disable_most_optimizations", cheap)
 
 
@@ -25,9 +24,9 @@ def unoptimized():
     _compile_cheaply(False)
 
 
-@pytest.fixture(params=list(dispatcher.PLATFORMS))
+@pytest.fixture(params=["cpu", "tpu"])
 def platform(request):
-    """Runs a test on each platform's kernels."""
+    """Runs a test on a CPU's kernels and a TPU's. `support.on_every_platform` adds a GPU's."""
     with dispatcher.force(request.param):
         yield request.param
 

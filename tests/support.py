@@ -6,8 +6,20 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxseq as js
+
+# For the tests that reach a GPU's own kernels, or the portable forms that only it takes.
+on_every_platform = pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"], indirect=True)
+
+
+def cheap_options(cheap=True):
+    """XLA's options for compiling three times as fast, or else its defaults for the same."""
+    options = {"xla_cpu_parallel_codegen_split_count": 1 if cheap else 32}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = not cheap
+    return options
 
 
 def normal(*shape, seed=0):

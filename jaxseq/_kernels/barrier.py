@@ -23,7 +23,8 @@ def _barrier(x: Array) -> Any:
 @custom_jvp
 def pinned(x: Array) -> Array:
     """`x`, with the same bits for every reader. An `x` that is in memory already is not copied."""
-    result: Array = _barrier(x)
+    with platform.force(None):  # Which barrier holds depends on the compiler that really runs.
+        result: Array = _barrier(x)
     return result
 
 

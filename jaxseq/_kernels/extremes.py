@@ -19,7 +19,7 @@ from jaxseq._base.indexing import per_row, where_rows
 from jaxseq._base.transforms import custom_jvp
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.gather_scatter import gather_along
-from jaxseq._kernels.order import bits_of, flip_negatives, order_key
+from jaxseq._kernels.order import bits_of, flip_negatives
 from jaxseq._kernels.segment_reduce import reduce
 from jaxseq._kernels.tiles import MAX, MIN
 
@@ -71,15 +71,19 @@ def extreme(slots: Array, offsets: Array, largest: bool, read: Read = _AS_IS) ->
 
 
 def key_of(x: Array) -> Array:
-    """Integers that are equal where `x` is, taking all NaNs as one."""
-    return order_key(_comparable(x))
+    """Integers that are equal where the numbers in `x` are: their bits, with one zero."""
+    x = _comparable(x)
+    if not dtypes.is_inexact(x.dtype):
+        return x
+    bits = bits_of(x)
+    return jnp.where(bits == np.iinfo(bits.dtype).min, 0, bits)
 
 
 def slot_if_reached(read: Read, slots: Array, index: Array, key: Array) -> Array:
-    """`index` where what is read has the given key, and elsewhere a slot past any buffer."""
+    """`index` where what is read has the given key or is NaN, and elsewhere a slot past any buffer."""
     x, counts = read(slots)
     none = np.int32(checks.MAX_SIZE + 1)
-    slot = jnp.where(key_of(x) == key, per_row(index, x.ndim), none)
+    slot = jnp.where((key_of(x) == key) | (x != x), per_row(index, x.ndim), none)
     return slot if counts is None else where_rows(counts, slot, none)
 
 

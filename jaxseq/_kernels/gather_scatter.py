@@ -65,18 +65,15 @@ def _gather_along(x: Array, index: Array, axis: int) -> Array:
 
 
 def _ungather_along(found: Array, index: Array, axis: int, size: int) -> Array:
-    other = 0 if axis else -1
-
-    def put(found: Array, index: Array) -> Array:
-        if index.ndim > 1:
-            return jax.vmap(put, other, other)(found, index)
-        return _put(jnp.zeros(size, found.dtype), found, index)
-
-    return put(found, index)
+    others = tuple(a for a in range(index.ndim) if a != axis)
+    shape = (*found.shape[:axis], size, *found.shape[axis + 1 :])
+    zeros = jnp.zeros(shape, found.dtype, out_sharding=jax.typeof(found).sharding)
+    axes = lax.ScatterDimensionNumbers((), (axis,), (axis,), others, others)
+    return lax.scatter(zeros, index[..., None], found, axes, unique_indices=True, mode="drop")
 
 
 def gather_along(x: Array, index: Array, axis: int = 0) -> Array:
-    """`jnp.take_along_axis` on the first or last axis, zero out of range. No index repeats."""
+    """`jnp.take_along_axis`, zero where out of range. No element may be read twice."""
     if x.size == 0:
         return jnp.zeros(index.shape, x.dtype)
     transpose = functools.partial(_ungather_along, axis=axis, size=x.shape[axis])

@@ -9,10 +9,20 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import assert_close, normal, offsets_of, random_batch, rows, total, values_of
+from tests.support import (
+    assert_close,
+    cheap_options,
+    normal,
+    offsets_of,
+    random_batch,
+    rows,
+    total,
+    values_of,
+)
 from tests.table import OPS, T
 
 DTYPES = ["float32", "bfloat16", "float16"]
+CHEAP = {**cheap_options(), "xla_backend_optimization_level": 0}
 SCALE, SHIFT = 0.7, 0.3  # Neither is exact in any dtype.
 
 
@@ -49,7 +59,8 @@ def test_fused_equals_unfused(op, dtype):
         return jax.value_and_grad(lambda x: loss(before(x), r)[0])(x)
 
     value, grad = jax.jit(fused)(r.values, r)
-    their_grad, result = jax.jit(jax.grad(loss, has_aux=True))(before(r.values), r)
+    unfused = jax.jit(jax.grad(loss, has_aux=True), compiler_options=CHEAP)
+    their_grad, result = unfused(before(r.values), r)
 
     # The two inputs differ by a rounding, and so may each element of the result.
     step = 4 * float(jnp.finfo(dtype).eps)
@@ -61,8 +72,16 @@ def test_fused_equals_unfused(op, dtype):
     assert_close(np.float32(grad) / size, expected / size, step)
 
 
-SHAPES = [((16, 20), ()), ((16, 20), (3,)), ((3, 2), ()), ((40, 500), (8,))]
-each_shape = pytest.mark.parametrize(("sizes", "row"), SHAPES, ids=str)
+# How XLA fuses for another platform's kernels says little about that platform, so they get one.
+SHAPES = [
+    ((16, 20), (), "cpu"),
+    ((3, 2), (), "cpu"),
+    ((40, 500), (8,), "cpu"),
+    ((9, 7), (3,), "tpu"),
+]
+each_shape = pytest.mark.parametrize(
+    ("sizes", "row", "platform"), SHAPES, ids=str, indirect=["platform"]
+)
 
 
 def even(sizes, row, dtype):

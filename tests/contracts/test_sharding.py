@@ -22,6 +22,7 @@ from tests.support import (
     gradient,
     normal,
     offsets_of,
+    on_every_platform,
     ragged,
     random_batch,
     rows,
@@ -158,6 +159,7 @@ def test_features_may_be_split_over_devices(mesh, op):
 
 
 @pytest.mark.parametrize("name", ["softmax", "sort", "embedding_bag weighted", "strided_copy"])
+@on_every_platform
 def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
     (op,) = (op for op in OPS if op.name == name)
     batches = [random_batch([i, 5, 0, 2], (2,), 300, seed=i) for i in range(4)]

@@ -17,6 +17,7 @@ from tests.support import (
     gradient,
     normal,
     offsets_of,
+    on_every_platform,
     order,
     random_batch,
     rows,
@@ -68,6 +69,7 @@ def test_tiles_of_every_width(count, total, row):
 @pytest.mark.parametrize(
     "total", [1, 64, 65, 128, 129, 575, 576, 4096, 4097, 2**14, 2**14 + 1, 2**21 + 33]
 )
+@on_every_platform
 def test_ids_and_scans_at_every_depth(total):
     r = js.from_lengths(np.abs(normal(total)), np.insert(skewed(7, total), [0, 3], 0))
     way = -1 if total % 2 else 1
@@ -104,6 +106,7 @@ def test_offsets_from_traced_lengths(count):
         *((6, 5001, dtype) for dtype in ["float32", "bfloat16", "float64", "int8", "uint64"]),
     ],
 )
+@on_every_platform
 def test_reductions_of_scalars(count, capacity, dtype):
     """With a tail and without, where the last window has to step back."""
     x = awkward_values(capacity, jnp.dtype(dtype))
@@ -121,6 +124,7 @@ def test_reductions_of_scalars(count, capacity, dtype):
 
 
 @pytest.mark.parametrize("offsets", [[0, 90, 500, 500], [0, 150, 20, 200], [5, -9, 2**31 - 1, 3]])
+@on_every_platform
 def test_loops_end_on_invalid_offsets(offsets):
     run = jax.jit(lambda r: (js.sum(r), js.softmax(r), js.cumsum(r), js.top_k(r, 2).values))
     sums, *batches = run(js.Ragged.unchecked(np.ones(200, np.float32), np.int32(offsets)))
@@ -154,6 +158,7 @@ def test_gathered_rows_keep_their_bits(width):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("row", [(), (8,)], ids=str)
 @pytest.mark.parametrize("count", [100, 5000])
+@on_every_platform
 def test_a_few_rows_of_a_large_table(count, row, dtype):
     rng = np.random.default_rng(0)
     index = np.where(np.arange(count) % 2, 3, rng.zipf(1.3, count) % 100_002 - 1)
@@ -173,6 +178,7 @@ def test_a_few_rows_of_a_large_table(count, row, dtype):
 
 
 @pytest.mark.parametrize("value", [0.1, 1.9999])
+@on_every_platform
 def test_one_hot_row_or_sequence_does_not_drift(value):
     size = 2**20 + 2**12 - 1
     x, at = np.full(size, value, np.float32), np.zeros(size, np.int32)
@@ -181,6 +187,7 @@ def test_one_hot_row_or_sequence_does_not_drift(value):
 
 
 @pytest.mark.parametrize("count", [1, 16, 17, 256, 257, 5000])
+@on_every_platform
 def test_ids_of_any_number_of_sequences(count):
     lengths = skewed(count, 3000)
     ids = js.from_lengths(np.zeros(3005), lengths).segment_ids
@@ -279,6 +286,7 @@ def test_dense_top_k(size, k, dtype):
         (150, (2,), "int32"),
     ],
 )
+@on_every_platform
 def test_ragged_top_k(k, row, dtype):
     x = awkward_values((1003, *row), jnp.dtype(dtype))
     with jax.enable_x64(dtype.endswith("64")):
@@ -300,6 +308,7 @@ def test_ragged_top_k(k, row, dtype):
     [([5, 0, 3], (2,)), (skewed(30, 5000), ()), ([3] * 700, ()), ([1, 70_000], ())],
     ids=range(4),
 )
+@on_every_platform
 def test_ragged_sort(lengths, row, dtype):
     with jax.enable_x64(dtype.endswith("64")):
         r = js.from_lengths(awkward_values((sum(lengths) + 3, *row), jnp.dtype(dtype)), lengths)

@@ -1,0 +1,125 @@
+"""The limits of docs/devices.md, on every case, forward and with its gradient."""
+
+import jax
+import pytest
+
+import jaxseq as js
+from accelerators import h100, tpu
+from accelerators.cases import CASES, array, batch, ints, with_gradient
+
+STEPS = 8  # Of a recurrence, for each wait.
+
+MISSES = {
+    # One product of all taps would meet the limit, with scratch of K times the input.
+    "conv1d K=31, gradient": {"launches": 38},
+    # Exact sums read the heads of bags apart, and sort the ids. The weights go through both.
+    "embedding_bag weighted, gradient": {"moves": 13},
+}
+"""Limits that are not met, and the counts that must not grow instead."""
+
+DO_NOT_COMPUTE = """
+Batch GRUParams LSTMParams TopK check rnn_from_torch batches from_list to_list from_arrow to_arrow
+from_awkward to_awkward from_torch to_torch
+"""
+
+
+def test_every_op_that_computes_has_a_case():
+    assert {case.name.split()[0] for case in CASES} == set(js.__all__) - set(DO_NOT_COMPUTE.split())
+
+
+def size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def per_step(program, steps):
+    return sum(loop.launches for loop in program.loops) / steps
+
+
+def measure(fn, args, gradient):
+    fn, args = with_gradient(fn, args) if gradient else (fn, args)
+    moved = size((args, jax.eval_shape(fn, *args)))
+    return h100.count(h100.build(fn, *args)), tpu.count(fn, *args), moved
+
+
+@pytest.mark.parametrize(
+    ("case", "gradient"),
+    [
+        pytest.param(case, gradient, id=case.name + ", gradient" * gradient)
+        for case in CASES
+        for gradient in [False, True][: 1 + case.smooth]
+    ],
+)
+def test_limits(case, gradient, request, record_property):
+    gpu, lowered, moved = measure(case.ours, case.args, gradient)
+    their_gpu, their_lowered, _ = measure(case.theirs, case.args, gradient)
+    counts = {"launches": gpu.launches, "moves": lowered.moves}
+    limits = {
+        "launches": max(1.5 * their_gpu.launches, their_gpu.launches + 6),
+        "moves": max(1.5 * their_lowered.moves, their_lowered.moves + 4),
+    }
+    cells = {
+        "launches": f"{gpu.launches} / {their_gpu.launches}",
+        "moves": f"{lowered.moves} / {their_lowered.moves}",
+        "sorts": f"{gpu.sorts} / {their_gpu.sorts}" if gpu.sorts + their_gpu.sorts else "",
+        "scratch": f"{gpu.scratch / 1e6:.0f} / {their_gpu.scratch / 1e6:.0f}",
+    }
+    if gpu.loops:
+        cells["launches"] = f"{per_step(gpu, STEPS):.1f} / {per_step(their_gpu, 1):.0f} a step"
+    missed = [name for name in counts if counts[name] > limits[name]]
+    cells |= {name: f"**{cells[name]}**" for name in missed}
+    record_property(
+        "cells", {**cells, "name": case.name, "place": CASES.index(case), "gradient": gradient}
+    )
+
+    known = MISSES.get(request.node.callspec.id, {})
+    assert missed == list(known)
+    assert all(counts[name] <= most for name, most in known.items())
+    assert not gpu.half_atomics
+    assert gpu.scratch <= (32 if case.recurrent else 8) * moved
+    if case.recurrent:
+        assert gpu.waits == len(gpu.loops)
+        assert min(loop.products for loop in gpu.loops) >= STEPS  # A step holds one.
+        assert per_step(gpu, STEPS) <= 1.5 * per_step(their_gpu, 1)
+    else:
+        assert not gpu.waits
+        assert not lowered.loops
+    if case.name.startswith(("top_k", "kth_value")) and "ragged" not in case.name:
+        assert gpu.top_ks == their_gpu.top_ks
+        assert gpu.sorts <= their_gpu.sorts
+
+
+def test_the_counts_see_what_they_look_for():
+    def wasteful(x, index):
+        x = jax.lax.while_loop(lambda x: x[0] < 9, lambda x: x.at[index].add(1), x)
+        return jax.lax.fori_loop(0, 100, lambda _, x: x[::-1] * x, x.sort())
+
+    args = array(4096, dtype="bfloat16"), ints(99)
+    program = h100.count(h100.build(wasteful, *args))
+    assert (program.waits, len(program.loops), program.sorts) == (1, 2, 1)
+    assert program.launches > 100
+    assert program.half_atomics
+    assert tpu.count(wasteful, *args) == tpu.Program(moves=2, loops=2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("mode", ["add", "set", "max"])
+def test_writing_a_few_rows_of_a_donated_table_costs_those_rows(mode, dtype):
+    args = array(2_000_000, 32, dtype=dtype), array(1000, 32, dtype=dtype), ints(1000)
+    executable = h100.build(lambda *args: js.spread(*args, mode=mode), *args, donate_argnums=0)
+    assert h100.count(executable).scratch <= 8 * size(args[1:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lookups_in_one_table_share_one_gradient(dtype):
+    def loss(table, bags):
+        return sum((js.embedding_bag(table, ids) ** 2).sum() for ids in bags)
+
+    table, bags = array(2_000_000, 32, dtype=dtype), [batch(256, 8192, dtype="int32")] * 4
+    assert h100.count(h100.build(jax.grad(loss), table, bags)).scratch <= 1.1 * size(table)
+
+
+@pytest.mark.parametrize("op", [js.softmax, js.std, js.argmax, js.sort])
+def test_an_input_that_is_read_twice_is_computed_once(op):
+    """Two copies of the computation might round differently."""
+    executable = h100.build(lambda r: op(r.with_values(r.values * 1.375)), batch(4096, 2**18, 4))
+    assert executable.as_text().count("constant(1.375)") == 1
