@@ -80,7 +80,7 @@ def key_of(x: Array) -> Array:
 
 
 def slot_if_reached(read: Read, slots: Array, index: Array, key: Array) -> Array:
-    """`index` where what is read has the given key or is NaN, and elsewhere a slot past any buffer."""
+    """`index` where what is read has the given key or is NaN; elsewhere a slot past any buffer."""
     x, counts = read(slots)
     none = np.int32(checks.MAX_SIZE + 1)
     slot = jnp.where((key_of(x) == key) | (x != x), per_row(index, x.ndim), none)

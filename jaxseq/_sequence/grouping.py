@@ -63,7 +63,7 @@ def _offsets_from_ids(ids: Array, batch: int, ordered: bool) -> Array:
     bad = ~within(ids, batch + 1)
     if ordered:
         bad |= ids < jnp.pad(ids, (1, 0))[:-1]
-    lengths = put_rows(jnp.zeros(batch, jnp.int32), ids, 1, "add")
+    lengths = put_rows(jnp.zeros(batch, jnp.int32), ids, 1, "add", ordered=ordered)
     # No sequence can be trusted: any may lack the element, and one in front shifts them all.
     spoilt, offsets = any_set(bad), offset_math.count_before(lengths)
     return validity.invalidate(offsets, len(ids), jnp.broadcast_to(spoilt, batch), bad=spoilt)
