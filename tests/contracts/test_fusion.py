@@ -63,7 +63,9 @@ def test_fused_equals_unfused(op, dtype):
     their_grad, result = unfused(before(r.values), r)
 
     # The two inputs differ by a rounding, and so may each element of the result.
-    step = 4 * float(jnp.finfo(dtype).eps)
+    # A recurrence also rounds its float32 state in every step, which adds up as a random walk.
+    walk = max(lengths) ** 0.5 * float(jnp.finfo("float32").eps) if op.slow else 0
+    step = 4 * float(jnp.finfo(dtype).eps) + walk
     out = np.float32(values_of(result))
     assert abs(value - weighted_sum(out)) <= step * (np.abs(out).sum() + np.sqrt(out.size))
     expected = np.float32(their_grad) * SCALE

@@ -19,6 +19,9 @@ from jax import Array
 import jaxseq as js
 from jaxseq import Ragged, TopK
 
+def step(carry: Array, x: Array) -> tuple[Array, Array]:
+    return carry + x, carry
+
 def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.LSTMParams) -> None:
     assert_type(js.softmax(r), Ragged[Array])
     assert_type(js.softmax(deep), Ragged[Ragged[Array]])
@@ -48,7 +51,7 @@ def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.L
     assert_type(js.gru(gru, r), tuple[Array, Ragged[Array]])
     assert_type(js.lstm(lstm, x), tuple[tuple[Array, Array], Array])
     assert_type(js.rnn([gru], r)[1], Ragged[Array])
-    assert_type(js.scan(lambda c, y: (c + y, y), x, r)[0], Array)
+    assert_type(js.scan(step, x, r), tuple[Array, Ragged[Array]])
     js.sum(x)  # type: ignore[arg-type]
 """
 
