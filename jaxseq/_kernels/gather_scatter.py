@@ -13,10 +13,12 @@ from jaxseq._base.linear import jointly_linear, linear
 from jaxseq._base.transforms import custom_jvp
 from jaxseq._kernels import distinct
 from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.block_scan import scan_runs
 from jaxseq._kernels.cpu import gather_scatter as cpu
 from jaxseq._kernels.scatter_add import add_rows, sum_by_index
 from jaxseq._kernels.sort import sort_by
 from jaxseq._kernels.terms import Terms
+from jaxseq._kernels.tiles import MAX, MIN
 
 
 @platform.kernel(cpu=cpu.gather)
@@ -139,13 +141,14 @@ def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
 @custom_jvp
 def scatter_extreme(dst: Array, index: Array, rows: Array, *, mode: str) -> Array:
     """`dst[index[i]] = mode(dst[index[i]], rows[i])`, "max" or "min". Ties share the gradient."""
-
-    def write(dst: Array, index: Array) -> Array:
+    if dtypes.accumulator(dst.dtype) == dst.dtype or not distinct.are_few(len(index), len(dst)):
         return put_rows(dtypes.widen(dst), index, dtypes.widen(rows), mode).astype(dst.dtype)
-
-    if dtypes.accumulator(dst.dtype) != dst.dtype and distinct.are_few(len(index), len(dst)):
-        return distinct.on_written_rows(dst, index, write)
-    return write(dst, index)
+    if len(index) == 0:
+        return dst
+    # Half precision has slow atomics, and widening a large table would copy it.
+    monoid, (ordered, rows) = MAX if mode == "max" else MIN, sort_by(index, rows)
+    best = monoid.combine(scan_runs(monoid, rows, ordered), take_rows(dst, ordered))
+    return _put(dst, best, distinct.last_of_each(ordered))
 
 
 def _scatter_extreme_jvp(primals: Any, tangents: Any, *, mode: str) -> tuple[Array, Array]:

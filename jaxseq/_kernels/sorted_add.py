@@ -18,7 +18,8 @@ def safe_terms(dtype: np.dtype) -> int:
 
     Half precision hides far more drift: this many terms lose at most a quarter of its rounding.
     """
-    return max(2 ** (21 - int(jnp.finfo(dtype).nmant)), SAFE_TERMS)
+    bits = int(jnp.finfo(dtype).nmant)  # type: ignore[no-untyped-call]  # From ml_dtypes.
+    return max(int(2 ** (21 - bits)), SAFE_TERMS)
 
 
 def add_sorted(total: Array, owner: Array, rows: Array, safe: int = SAFE_TERMS) -> Array:
