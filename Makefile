@@ -8,11 +8,15 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-core lint bench accelerators docs notebooks dist
+.PHONY: demo search test test-core lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/speaker_id.py
+
+# make search QUERY='parse a date' MODEL=folder
+search: $(VENV)/.has-search
+	$(BIN)/python examples/semantic_search.py $(if $(MODEL),--model "$$MODEL") -- "$$QUERY"
 
 test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)

@@ -21,6 +21,7 @@ class Case:
     args: tuple
     smooth: bool = True
     recurrent: bool = False
+    pairs: bool = False
 
     def __repr__(self):
         return self.name
@@ -328,6 +329,41 @@ def recurrent():
     )
 
 
+def pairs():
+    """The obvious programs are padded to about the longest of such log-normal lengths."""
+
+    def attention(name, length, *qkv, theirs=None, **options):
+        padded = partial(obvious.attention, length=length, **theirs or {})
+        return case(f"attention {name}", partial(js.attention, **options), padded, *qkv, pairs=True)
+
+    sentences, documents = batch(256, 7168, 12, 32), batch(16, 8192, 8, 64)
+    yield attention("sentences", 256, *[sentences] * 3)
+    yield attention("sentences bf16", 256, *[half(sentences)] * 3)
+    yield attention("causal", 2048, *[documents] * 3, causal=True, theirs={"is_causal": True})
+    clouds, groups = batch(32, 32_000, 3), batch(64, 16384, 256)
+    yield case(
+        "knn",
+        lambda r: js.knn(r, r, 16),
+        partial(obvious.knn, k=16, length=4096),
+        clouds,
+        pairs=True,
+    )
+    yield case(
+        "matmul",
+        js.matmul,
+        lambda r, w: obvious.unpadded(obvious.to_padded(r, 2048) @ w, r),
+        *(groups, array(64, 256, 256)),
+        pairs=True,
+    )
+    yield case(
+        "gram",
+        js.gram,
+        lambda a, b: obvious.to_padded(a, 2048).mT @ obvious.to_padded(b, 2048),
+        *(groups, groups),
+        pairs=True,
+    )
+
+
 def _floats(tree):
     return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
 
@@ -346,5 +382,15 @@ def with_gradient(fn, args):
     return both, (args, _floats(jax.eval_shape(fn, *args)))
 
 
-FAMILIES = pooling, bags, within_sequences, ranking, rearranging, constructors, dense, recurrent
+FAMILIES = (
+    pooling,
+    bags,
+    within_sequences,
+    ranking,
+    rearranging,
+    constructors,
+    dense,
+    recurrent,
+    pairs,
+)
 CASES = [case for family in FAMILIES for case in family()]

@@ -149,6 +149,23 @@ def to_padded(r, length):
     return jnp.where(inside[..., None], r.values[r.offsets[:-1, None] + jnp.arange(length)], 0)
 
 
+def unpadded(x, r):
+    return x[owners(r), jnp.arange(r.capacity) - r.offsets[owners(r)]]
+
+
+def attention(q, k, v, length, **options):
+    padded = (q.values[q.offsets[:-1, None] + jnp.arange(length)] for q in (q, k, v))
+    out = jax.nn.dot_product_attention(*padded, key_value_seq_lengths=lengths(k), **options)
+    return unpadded(out, q)
+
+
+def knn(r, k, length):
+    x = to_padded(r, length)
+    norms = jnp.where(jnp.arange(length) < lengths(r)[:, None], (x * x).sum(2), jnp.inf)
+    merits = 2 * x @ x.mT - norms[:, None] - (x * x).sum(2, keepdims=True)
+    return [unpadded(found, r) for found in lax.top_k(merits, k)]
+
+
 def group_by(values, keys, count):
     return values[jnp.argsort(keys)], offsets_of(jnp.bincount(keys, length=count))
 

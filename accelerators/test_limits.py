@@ -1,19 +1,26 @@
 """The limits of docs/devices.md, on every case, forward and with its gradient."""
 
+import re
+
 import jax
+import numpy as np
 import pytest
 
 import jaxseq as js
 from accelerators import h100, tpu
 from accelerators.cases import CASES, array, batch, ints, with_gradient
+from jaxseq._base import loops, platform
 
 STEPS = 8  # Of a recurrence, for each wait.
+TRIP = 32  # Launches in one trip of a loop over pairs.
 
 MISSES = {
     # One product of all taps would meet the limit, with scratch of K times the input.
     "conv1d K=31, gradient": {"launches": 38},
     # Exact sums read the heads of bags apart, and sort the ids. The weights go through both.
     "embedding_bag weighted, gradient": {"moves": 13},
+    # Each of the three products reads its own tiles, where padding reads its operands once.
+    "gram, gradient": {"moves": 14},
 }
 """Limits that are not met, and the counts that must not grow instead."""
 
@@ -63,7 +70,10 @@ def test_limits(case, gradient, request, record_property):
         "sorts": f"{gpu.sorts} / {their_gpu.sorts}" if gpu.sorts + their_gpu.sorts else "",
         "scratch": f"{gpu.scratch / 1e6:.0f} / {their_gpu.scratch / 1e6:.0f}",
     }
-    if gpu.loops:
+    if case.pairs:  # Padding takes a few launches, and their size is what counts.
+        cells["launches"] = f"{gpu.launches} + {per_step(gpu, 1):.0f} a trip"
+        del counts["launches"]
+    elif gpu.loops:
         cells["launches"] = f"{per_step(gpu, STEPS):.1f} / {per_step(their_gpu, 1):.0f} a step"
     missed = [name for name in counts if counts[name] > limits[name]]
     cells |= {name: f"**{cells[name]}**" for name in missed}
@@ -80,12 +90,49 @@ def test_limits(case, gradient, request, record_property):
         assert gpu.waits == len(gpu.loops)
         assert min(loop.products for loop in gpu.loops) >= STEPS  # A step holds one.
         assert per_step(gpu, STEPS) <= 1.5 * per_step(their_gpu, 1)
+    elif case.pairs:
+        assert gpu.waits <= 2 * len(gpu.loops)  # Over rows of tiles, and along them.
+        assert max(loop.launches for loop in gpu.loops) <= TRIP
     else:
         assert not gpu.waits
         assert not lowered.loops
     if case.name.startswith(("top_k", "kth_value")) and "ragged" not in case.name:
         assert gpu.top_ks == their_gpu.top_ks
         assert gpu.sorts <= their_gpu.sorts
+
+
+def test_sentences_take_a_handful_of_trips(monkeypatch):
+    """Runs a GPU's loop without `jit`, so that its bounds can be read."""
+    lengths, bounds, repeat = (
+        np.random.default_rng(0).lognormal(3, 0.8, 256).astype(int),
+        [],
+        loops.repeat,
+    )
+
+    def counted(steps, *others):
+        if not isinstance(steps, jax.core.Tracer):
+            bounds.append(int(steps))
+        return repeat(steps, *others)
+
+    r = js.from_lengths(np.ones((lengths.sum(), 12, 32), np.float32), lengths)
+    monkeypatch.setattr(loops, "repeat", counted)
+    with platform.force("gpu"), jax.disable_jit():
+        js.attention(r, r, r)
+    assert 1 < bounds[0] == len(bounds) - 1
+    assert sum(bounds[1:]) <= 8
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.pairs and case.name != "knn"], ids=repr
+)
+def test_products_of_tiles_suit_tensor_cores(case):
+    fn, args = with_gradient(case.ours, case.args)
+    text = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    shapes = [shape.split("x") for shape in re.findall(r"tensor<([\dx]+)x", "".join(products))]
+    assert products
+    assert min(int(shape[0]) for shape in shapes) >= 32  # Lanes.
+    assert {int(edge) % 16 for shape in shapes for edge in shape[-2:]} == {0}
 
 
 def test_the_counts_see_what_they_look_for():

@@ -80,7 +80,7 @@ def run_workload(workload, rates):
     start = time.perf_counter()
     ours, seconds, scratch = compiled(case.jaxseq, *case.args)
     first_call = time.perf_counter() - start
-    calls = {"jaxseq": ours, **case.peers}
+    calls = {"jaxseq": case.whole or ours, **case.peers}
     if case.obvious:
         calls["obvious"] = compiled(case.obvious, *case.args)[0]
     if case.bucketed:

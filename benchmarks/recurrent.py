@@ -50,9 +50,8 @@ def training(run):
 
 def bucketed(data, params, gradient):
     """Pads to the next power of two and runs each bucket alone. The padding is not timed."""
-    widths = 2 ** np.ceil(np.log2(np.maximum(data.lengths, 8))).astype(int)
-    groups = [np.flatnonzero(widths == width) for width in np.unique(widths)]
-    buckets = [obvious_padded(js.take(data.r, group), widths[group[0]]) for group in groups]
+    groups = [group for group, _ in data.buckets()]
+    buckets = [obvious_padded(js.take(data.r, group), width) for group, width in data.buckets()]
     run, order = (
         jax.jit(training(padded_scan) if gradient else padded_scan),
         np.concatenate(groups).argsort(),

@@ -63,6 +63,7 @@ def chart(results, path):
         ("log-normal lengths, or dense", "o", ("log-normal", None)),
         ("uniform lengths", "|", ("uniform",)),
         ("one giant, many tiny", "x", ("giant",)),
+        ("equal lengths", "+", ("equal",)),
     ]:
         chosen = [result for result in results if result["lengths"] in kinds]
         places = [names.index(result["name"]) for result in chosen]
@@ -77,5 +78,5 @@ def chart(results, path):
         ylim=(len(names), -1), xlabel="jaxseq's time / the fastest peer's (left of 1 is faster)"
     )
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    figure.legend(loc="outside upper right", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)

@@ -28,6 +28,7 @@ class Case:
     bytes: int = 0  # That must be read or written.
     flops: int = 0
     bucketed: Callable[[], Any] | None = None
+    whole: Callable[[], Any] | None = None  # What is timed, if the job takes several calls.
     tolerance: float = 2e-3  # Of the largest magnitude; the baselines drift by this much.
 
 
@@ -55,10 +56,12 @@ def workload(name, *, must=1.5, shapes=SHAPES, **options):
     return register
 
 
-def make_lengths(shape, batch, total, seed=0):
+def make_lengths(shape, batch, total, seed=0, sigma=1):
     """`batch` positive lengths that add up to `total`. The giant holds half of all elements."""
     rng = np.random.default_rng(seed)
-    weights = rng.lognormal(0, 1, batch) if shape == "log-normal" else rng.uniform(0, 1, batch)
+    weights = rng.lognormal(0, sigma, batch) if shape == "log-normal" else rng.uniform(0, 1, batch)
+    if shape == "equal":
+        weights[:] = 1
     if shape == "giant":
         weights[batch // 3] = weights.sum()
     lengths = 1 + np.floor(weights / weights.sum() * (total - batch)).astype(np.int64)
@@ -81,8 +84,8 @@ def tensor(x, grad=False):
 class Data:
     """One ragged batch in every library."""
 
-    def __init__(self, shape, batch, total, *row, dtype=np.float32):
-        self.lengths = make_lengths(shape, batch, total)
+    def __init__(self, shape, batch, total, *row, dtype=np.float32, sigma=1):
+        self.lengths = make_lengths(shape, batch, total, sigma=sigma)
         self.offsets = np.concatenate([[0], self.lengths.cumsum()])
         self.values = normal(total, *row).astype(dtype)
         self.r = js.Ragged(self.values, self.offsets)
@@ -94,6 +97,11 @@ class Data:
     def pieces(self):
         cuts = self.offsets.tolist()
         return map(self.values.__getitem__, map(slice, cuts, cuts[1:]))
+
+    def buckets(self):
+        """The sequences that share each next power of two, and that length."""
+        widths = 2 ** np.ceil(np.log2(np.maximum(self.lengths, 8))).astype(int)
+        return [(np.flatnonzero(widths == width), width) for width in np.unique(widths)]
 
     def t_ids(self):
         return torch.repeat_interleave(self.t_lengths, output_size=len(self.values))

@@ -10,8 +10,11 @@ from jaxseq._data.torch import from_torch, to_torch
 from jaxseq._dense.box import crop, paste
 from jaxseq._dense.spread import gather, spread
 from jaxseq._dense.strided import as_strided, strided_copy
+from jaxseq._nn.attention import attention
 from jaxseq._nn.convolution import conv1d
 from jaxseq._nn.embedding import embedding_bag
+from jaxseq._nn.knn import knn
+from jaxseq._nn.products import gram, matmul
 from jaxseq._recurrent.cells import gru_cell, lstm_cell
 from jaxseq._recurrent.layers import gru, lstm, rnn
 from jaxseq._recurrent.params import GRUParams, LSTMParams, rnn_from_torch
@@ -48,6 +51,7 @@ __all__ = [
     "argsort",
     "as_strided",
     "associative_scan",
+    "attention",
     "batches",
     "broadcast",
     "check",
@@ -66,10 +70,12 @@ __all__ = [
     "from_segment_ids",
     "from_torch",
     "gather",
+    "gram",
     "group_by",
     "gru",
     "gru_cell",
     "is_valid",
+    "knn",
     "kth_value",
     "last",
     "log_softmax",
@@ -77,6 +83,7 @@ __all__ = [
     "lstm",
     "lstm_cell",
     "map",
+    "matmul",
     "max",
     "mean",
     "min",

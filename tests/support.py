@@ -149,6 +149,33 @@ def reference_layer(params, seq, reverse=False, h=None):
     return state[0], outputs
 
 
+def reference_attention(q, k, v, causal=False, window=(None, None), scale=None, score_mod=None):
+    """One sequence's attention in float64, a query and a head at a time."""
+    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
+    out, places = np.zeros((*q.shape[:2], v.shape[2])), np.arange(len(k))
+    left, right = (np.inf if side is None else side for side in window)
+    for i, head in np.ndindex(q.shape[:2]):
+        own, group = i + len(k) - len(q), head // (q.shape[1] // k.shape[1])
+        j = places[(places >= own - left) & (places <= own + (0 if causal else right))]
+        scores = k[j, group] @ q[i, head] * (q.shape[2] ** -0.5 if scale is None else scale)
+        scores = np.asarray(score_mod(scores, head, own, j)) if score_mod else scores
+        if (scores != -np.inf).any():
+            weights = np.exp(scores - scores.max())
+            out[i, head] = weights @ v[j, group] / weights.sum()
+    return out
+
+
+def reference_knn(q, points, k, metric="euclidean", exclude_self=False):
+    """One sequence's values and indices, in float64."""
+    dot, points = metric == "dot", np.asarray(points, np.float64)
+    values, indices = np.full((len(q), k), -np.inf if dot else np.inf), np.full((len(q), k), -1)
+    for i, query in enumerate(np.asarray(q, np.float64)):
+        merits = (points * query if dot else (points - query) ** 2).sum(1)
+        best = [j for j in order(merits, dot) if not (exclude_self and j == i)][:k]
+        values[i, : len(best)], indices[i, : len(best)] = merits[best], best
+    return values, indices
+
+
 @contextlib.contextmanager
 def count_compilations():
     seen = []

@@ -12,7 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.support import normal, order, reference_layer, reference_step
+from tests.support import (
+    normal,
+    order,
+    reference_attention,
+    reference_knn,
+    reference_layer,
+    reference_step,
+)
 
 T = 6  # The padded length, and so the longest sequence that the `padded` ops take.
 
@@ -188,6 +195,37 @@ def squash(v):
     return jnp.log(1 + v * v)
 
 
+def heads(x):
+    return matrix(x)[:, :, None]
+
+
+def attended(r):
+    """Each feature is a head, and all share one key head."""
+    q = r.with_values(heads(r.values))
+    k = q.with_values(q.values[:, :1])
+    return js.attention(q, k, k, causal=True, score_mod=lambda s, h, i, j: biased(s, i - j))
+
+
+def biased(score, distance):
+    return score - distance.astype(score.dtype) / 4
+
+
+def reference_attended(s):
+    q = heads(s)
+    options = {"causal": True, "score_mod": lambda s, h, i, j: biased(s, i - j)}
+    return reference_attention(q, q[:, :1], q[:, :1], **options)
+
+
+def nearest(r):
+    """Against the same points in reverse, so that both operands get a gradient."""
+    return js.knn(features(r), js.reverse(features(r)), 1, metric="dot").values
+
+
+def own_matrices(r):
+    last = matrix(js.last(r))
+    return js.matmul(features(r), last[:, :, None] * weights(1, 1, 2, like=r))
+
+
 DENSE = {"nests": False, "padded": True, "single": False}
 FLAT = {"nests": False, "single": False}
 RECURRENT = {"floats": True, "slow": True, **FLAT}
@@ -291,6 +329,22 @@ OPS = [
         floats=True,
         **FLAT,
     ),
+    Op("attention", attended, reference_attended, floats=True, **FLAT),
+    Op(
+        "knn",
+        nearest,
+        lambda s: reference_knn(matrix(s), matrix(s)[::-1], 1, metric="dot")[0],
+        jnp.mean,
+        **FLAT,
+    ),
+    Op(
+        "matmul",
+        own_matrices,
+        lambda s: matrix(s) @ (matrix(s)[-1:].sum(0)[:, None] * weights(1, 2)),
+        floats=True,
+        **FLAT,
+    ),
+    Op("gram", lambda r: js.gram(features(r)), lambda s: matrix(s).T @ matrix(s), **FLAT),
     Op("Ragged map", lambda r: r.map(squash), lambda s: np.log(1 + s * s), floats=True),
     Op(
         "map",

@@ -39,7 +39,7 @@ def _constant(x: Any) -> Hashable:
     return hashlib.blake2b(np.asarray(x).tobytes()).digest()  # NumPy's may change in place.
 
 
-def _trace_rule(eqn: core.JaxprEqn) -> Any:
+def trace_rule(eqn: core.JaxprEqn) -> Any:
     """A trace of the first derivative of a call that has a custom rule."""
     types: list[Any] = [x.aval for x in eqn.invars]
     # What the call closes over comes first, and has no derivative.
@@ -73,7 +73,7 @@ def _rule(eqn: core.JaxprEqn, order: int | None) -> Hashable:
     if order is not None:
         # A rule that cannot be traced is an error only if JAX comes to need it, and says so then.
         with contextlib.suppress(Exception):
-            return fingerprint(_trace_rule(eqn), lambda: order - 1)
+            return fingerprint(trace_rule(eqn), lambda: order - 1)
     return _Same(eqn)
 
 

@@ -1,1 +1,1 @@
-"""Layers with weights."""
+"""Layers with weights, and ops on the pairs within a sequence."""

@@ -34,7 +34,36 @@ def in_jit(fn, *args):
     return lambda: jax.jit(fn)(*args)
 
 
+def attend(q=(4, 3), k=(2, 3), v=(2, 3), **options):
+    return lambda: js.attention(
+        *(R.with_values(np.ones((4, *row))) for row in (q, k, v)), **options
+    )
+
+
 VALUE_ERRORS = [
+    (attend(k=(3, 3), v=(3, 3)), "The 3 heads of k and v must divide the 4 heads of q"),
+    (attend(v=(1, 3)), "k and v must have the same number of heads"),
+    (attend(k=(2, 5)), "q and k must have the same number of features"),
+    (attend(v=()), "v must be [N, heads, features] or [N, features]"),
+    (attend(window=(2, -1)), "window must not be negative, got (2, -1)"),
+    (attend(dropout=0.1), "dropout=0.1 needs a random key"),
+    (attend(dropout=10), "dropout must be a probability"),
+    (attend(scale=[1, 2]), "scale must be a scalar"),
+    (lambda: js.attention(WIDE, WIDE[:1], WIDE[:1]), "same number of sequences, got 2 and 1"),
+    (
+        lambda: js.attention(WIDE, WIDE, js.Ragged(WIDE.values, [0, 1, 3])),
+        "k and v must have equal",
+    ),
+    (lambda: js.attention(WIDE, NESTED, WIDE), "attention does not take nested batches, but k"),
+    (lambda: js.knn(WIDE, WIDE[:1], 1), "same number of sequences, got 2 and 1"),
+    (lambda: js.knn(WIDE, R, 1), "both have values [N, D], with the same D"),
+    (lambda: js.knn(WIDE, WIDE, -1), "k must be at least 0"),
+    (lambda: js.knn(WIDE, WIDE, 1, metric="cosine"), "metric must be one of 'euclidean', 'dot'"),
+    (lambda: js.knn(NESTED, WIDE, 1), "knn does not take nested batches"),
+    (lambda: js.matmul(WIDE, GRID), "For one shared matrix use r @ w"),
+    (lambda: js.matmul(WIDE, np.ones((3, 3, 1))), "a matrix for each of the 2 sequences"),
+    (lambda: js.gram(WIDE, R), "b must have values [N, features]"),
+    (lambda: js.gram(WIDE, js.Ragged(WIDE.values, [0, 1, 3])), "a and b must have equal offsets"),
     (lambda: js.Ragged(X, [1, 3]), "offsets must start at 0, got 1"),
     (lambda: js.Ragged(X, [0, 3, 2, 4]), "never decrease, but go from 3 to 2"),
     (lambda: js.Ragged(X, [0, 6]), "end at 6, past the capacity of 5"),
@@ -159,6 +188,14 @@ VALUE_ERRORS = [
 ]
 
 TYPE_ERRORS = [
+    (attend(window=4), "window must be a pair (left, right)"),
+    (attend(dropout=0.1, key=0), "needs a random key, got key=0"),
+    (attend(score_mod=lambda s, h, i, j: i >= j), "must return a score, got a boolean"),
+    (attend(score_mod=lambda s, h, i, j: s * jnp.ones(2)), "score_mod must return one score"),
+    (attend(score_mod=lambda s, *_: jax.debug.print("{}", s) or s), "score_mod must be pure"),
+    (in_jit(lambda p: attend(dropout=p)(), 0.1), "dropout must be static"),
+    (lambda: js.attention(GRID, WIDE, WIDE), "q must be a Ragged"),
+    (lambda: js.knn(COMPLEX, COMPLEX, 1), "q must be real"),
     (lambda: js.Ragged(X, [0.0, 2.0]), "offsets must hold integers"),
     (lambda: js.Ragged(["a"], [0, 1]), "values must hold booleans or numbers"),
     (lambda: R[[0]], "Use take"),

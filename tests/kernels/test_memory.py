@@ -46,6 +46,9 @@ CASES = {
     "top_k, large k": (lambda r: js.top_k(r, 100), SCALARS),
     "filter": (lambda r: js.filter(r, r > 0), SCALARS),
     "reverse": (js.reverse, WIDE),
+    "attention gradient": (with_gradient(lambda r: js.attention(r, r, r)), (64, 2**16, 4, 32)),
+    "knn gradient": (with_gradient(lambda r: js.knn(r, r, 32).values), (64, 2**16, 64)),
+    "gram gradient": (with_gradient(js.gram), (64, 2**16, 64)),
     "conv1d gradient": (with_gradient(lambda r: js.conv1d(r, np.ones((15, 128, 128)))), WIDE),
 }
 

@@ -127,6 +127,13 @@ def embedding_bag(weight, ids, mode, padding_idx, per_sample_weights=None):
     return js.embedding_bag(weight, ids, mode=mode, weights=weights, padding_idx=padding_idx)
 
 
+def scaled_dot_product_attention(q, k, v, slopes=None, **options):
+    def alibi(score, head, i, j):
+        return score - slopes[head] * abs(i - j)
+
+    return js.attention(q, k, v, score_mod=None if slopes is None else alibi, **options)
+
+
 def import_torch(entries):
     return js.rnn_from_torch(
         {k: v for k, v in entries.items() if k.startswith(("weight_", "bias_"))}

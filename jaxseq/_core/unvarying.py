@@ -1,0 +1,87 @@
+"""Takes the types of `shard_map` out of a user's function, so that a kernel can call it.
+
+Kernels never see which values differ from device to device: their derivative rules account for
+that outside. A function that closes over such a value was traced with it, and is traced again.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxseq._base import dtypes
+from jaxseq._base.transforms import custom_jvp, varying_axes
+from jaxseq._core import callables, fingerprint
+from jaxseq._core.callables import Program
+
+
+def _plain(array_type: Any) -> Any:
+    return jax.core.ShapedArray(array_type.shape, array_type.dtype, array_type.weak_type)
+
+
+def _param(x: Any, mesh: Any) -> Any:
+    if isinstance(x, core.ClosedJaxpr):
+        return jax.make_jaxpr(functools.partial(_replay, x, mesh))(*map(_plain, x.in_avals))
+    return tuple(_param(item, mesh) for item in x) if type(x) is tuple else x
+
+
+def _with_rule(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
+    def rule(primals: Any, tangents: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            derivative = fingerprint.trace_rule(eqn)
+        pairs = list(zip(primals, tangents, strict=True))[eqn.params["num_consts"] :]
+        dots = [dot for x, dot in pairs if dtypes.is_inexact(x.dtype)]
+        results = call(*primals)
+        return results, _replay(derivative, mesh, *primals, *dots, *results)[len(results) :]
+
+    call = custom_jvp(functools.partial(_replay, eqn.params["call_jaxpr"], mesh))
+    call.defjvp(rule)
+    return call(*operands)
+
+
+def _equation(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
+    primitive = eqn.primitive
+    if primitive.name == "pvary":
+        return operands
+    if primitive is core.primitives.jit_p:
+        return _replay(eqn.params["jaxpr"], mesh, *operands)
+    if primitive is core.primitives.custom_jvp_call_p:
+        return _with_rule(eqn, mesh, operands)
+    types: list[Any] = [x.aval for x in eqn.invars]
+    varies = any(x.manual_axis_type.varying for x in types)
+    if primitive is core.primitives.custom_vjp_call_p and varies:
+        raise TypeError(
+            "Under shard_map, score_mod cannot pass a value that differs between devices to a "
+            "custom_vjp function. Apply that function to the weights first, or use custom_jvp."
+        )
+    params = eqn.params if not varies else {k: _param(x, mesh) for k, x in eqn.params.items()}
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _replay(jaxpr: Any, mesh: Any, *args: Any) -> list[Any]:
+    inputs = *jaxpr.constvars, *jaxpr.invars
+    values = dict(zip(inputs, (*getattr(jaxpr, "consts", ()), *args), strict=True))
+
+    def read(x: Any) -> Any:
+        return x.val if isinstance(x, core.Literal) else values[x]
+
+    for eqn in jaxpr.eqns:
+        results = _equation(eqn, mesh, list(map(read, eqn.invars)))
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def unvarying(program: Program, args: Sequence[Any]) -> Program:
+    """The same function of `args`, with one result, and the same weights."""
+    if not varying_axes(program):
+        return program
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def replay(*leaves: Any) -> Any:
+        return _replay(program.code.jaxpr, mesh, *leaves)[0]
+
+    again = callables.trace(replay, (*program.weights, *args), (), _plain)[0]
+    return Program([*again.weights, *program.weights], again.code)

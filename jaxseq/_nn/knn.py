@@ -1,0 +1,77 @@
+"""Nearest neighbours within each sequence."""
+
+from typing import Any
+
+from jax import Array, lax
+
+from jaxseq._base import checks, dtypes
+from jaxseq._base.transforms import jit
+from jaxseq._core import pairing, unpacking
+from jaxseq._core.ragged import Ragged, nest
+from jaxseq._kernels.nearest import nearest
+from jaxseq._sequence.top_k import TopK
+
+
+@jit("k", "dot", "exclude_self", "precision")
+def _knn(q: Array, points: Array, offsets: tuple[Array, Array], **options: Any) -> TopK[Array]:
+    dtype = dtypes.of_mean(dtypes.promote(q, points))
+    wide = dtypes.accumulator(dtype)
+    values, places = nearest(q.astype(wide), points.astype(wide), offsets, **options)
+    return TopK(values.astype(dtype), places)
+
+
+def knn(
+    q: Ragged,
+    points: Ragged,
+    k: int,
+    *,
+    metric: str = "euclidean",
+    exclude_self: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> TopK[Ragged]:
+    """For each slot of `q`, the `k` best slots in the same sequence of `points`.
+
+    The search is exact, and its memory is linear. Ties go to the lower index.
+
+    Args:
+        q: `[Nq, D]`. Not nested.
+        points: `[Np, D]`, with as many sequences as `q`.
+        k: How many to find for each query.
+        metric: `"euclidean"` for squared distances, smallest first, or `"dot"` for products,
+            largest first. NaN counts as the largest value.
+        exclude_self: Skip the point whose index is the query's own, but not its duplicates.
+        precision: Of the matrix products. For distances it defaults to the highest.
+
+    Returns:
+        Values and indices within the sequence, both `[Nq, k]` with the offsets of `q`. Where
+        points run out, the index is -1 and the value inf, or -inf for `"dot"`. Values have a
+        gradient.
+
+    Example:
+        >>> r = js.from_list([[[0.0], [1.0], [3.0]], [[5.0]]])
+        >>> distances, indices = js.knn(r, r, 1, exclude_self=True)
+        >>> indices
+        Ragged([[[1], [0], [1]], [[-1]]], dtype=int32, capacity=4)
+        >>> distances
+        Ragged([[[1.], [1.], [4.]], [[inf]]], dtype=float32, capacity=4)
+    """
+    queries, left = unpacking.unpack_flat(q, "q", "knn")
+    others, right = unpacking.unpack_flat(points, "points", "knn")
+    offsets = pairing.result_offsets(left, len(queries), right, len(others), "q and points")
+    checks.check_real(queries.dtype, "q")
+    checks.check_real(others.dtype, "points")
+    if queries.ndim != 2 or others.shape[1:] != queries.shape[1:]:
+        raise ValueError(
+            f"q and points must both have values [N, D], with the same D; got shapes "
+            f"{queries.shape} and {others.shape}."
+        )
+    values, places = _knn(
+        queries,
+        others,
+        (left, right),
+        k=checks.as_size(k, "k"),
+        dot=checks.as_choice(metric, "metric", ("euclidean", "dot")) == "dot",
+        exclude_self=bool(exclude_self),
+        precision=precision,
+    )
+    return TopK(nest(values, [offsets]), nest(places, [offsets]))
