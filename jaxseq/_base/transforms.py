@@ -85,6 +85,21 @@ class custom_jvp(Generic[Arguments, Tree]):
         return fn(*vary_like(operands))
 
 
+def sharded_by_xla(fn: Callable[..., Tree], operands: Sequence[Any], spec: Sequence[Any]) -> Tree:
+    """`fn(*operands)`, where XLA shards over explicit mesh axes too. Its results get `spec`.
+
+    This is for code whose every array would otherwise need its sharding spelt out.
+    """
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)]
+    mesh = next((x for x in [jax.sharding.get_abstract_mesh(), *meshes] if x.explicit_axes), None)
+    if mesh is None:
+        return fn(*operands)
+    result = jax.NamedSharding(mesh, jax.P(*spec))
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=result)
+        return cast(Tree, automatic(*operands))
+
+
 def is_zero(tangent: Any) -> bool:
     """Whether a custom rule was told that its operand is constant."""
     return isinstance(tangent, jax.custom_derivatives.SymbolicZero)

@@ -60,6 +60,12 @@ def _as_weight(x: Any) -> Any:
     return x if isinstance(x, Array) else np.array(x)
 
 
+def opened(closed: Any) -> core.Jaxpr:
+    """A trace that takes its constants as its first arguments."""
+    inputs, info = [*closed.constvars, *closed.invars], closed.debug_info._replace(arg_names=None)
+    return core.Jaxpr([], inputs, closed.outvars, closed.eqns, closed.effects, info)
+
+
 def _trace(fn: Callable[..., Any], args: Any, retype: Retype) -> Program:
     if not callable(fn):
         raise TypeError(f"Expected a function, got a {type(fn).__name__}.")
@@ -69,8 +75,7 @@ def _trace(fn: Callable[..., Any], args: Any, retype: Retype) -> Program:
         lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)), return_shape=True
     )(*(retype(jax.typeof(x).strip_weak_type()) for x in leaves))
     weights = list(map(_as_weight, closed.consts))
-    inputs, info = [*closed.constvars, *closed.invars], closed.debug_info._replace(arg_names=None)
-    jaxpr = core.Jaxpr([], inputs, closed.outvars, closed.eqns, closed.effects, info)
+    jaxpr = opened(closed)
     key = fingerprint(jaxpr, functools.cache(lambda: order_of([*leaves, *weights])))
     return Program(weights, _intern(_Code(key, jax.tree.structure(out_types), jaxpr, out_types)))
 

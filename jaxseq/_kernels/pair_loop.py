@@ -66,8 +66,9 @@ def _plan(left: Spans, right: Spans, tiling: Tiling, shape: tuple[int, int], siz
     """`[size, fields of _Row]` with the longest rows first, and how many are in use."""
     height, width = shape
     cuts = offset_math.count_before(pair_tiles.count_tiles(left.length, height))
-    expand = jax.vmap(lambda numbers: offset_math.expand(numbers, cuts, size))
-    before, left_start, rows, right_start, columns = expand(jnp.stack([cuts[:-1], *left, *right]))
+    expand = jax.vmap(offset_math.expand, (0, None, None))
+    sequences = jnp.stack([cuts[:-1], *left, *right])
+    before, left_start, rows, right_start, columns = expand(sequences, cuts, size)
     used, top = offset_math.used(cuts, size), (iota(size) - before) * height
     bottom = top + where_rows(used, jnp.minimum(rows - top, height)) - 1
     first, last = pair_tiles.columns_for(tiling.band, top, bottom, columns - rows, columns)

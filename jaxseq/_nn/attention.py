@@ -1,5 +1,6 @@
 """Attention within each sequence."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxseq._base import checks, coerce, dtypes
-from jaxseq._base.transforms import jit
+from jaxseq._base.transforms import jit, sharded_by_xla
 from jaxseq._core import callables, pairing, unpacking
+from jaxseq._core.meshless import meshless
 from jaxseq._core.ragged import Ragged, nest, unpack_together
-from jaxseq._core.unvarying import unvarying
 from jaxseq._kernels.attention import attend
 from jaxseq._kernels.pair_tiles import Band
 
@@ -30,7 +31,9 @@ def _dtype(*qkv: Array) -> np.dtype:
 def _attention(qkv: tuple[Array, ...], *others: Any, **options: Any) -> Array:
     dtype = _dtype(*qkv)
     q, k, v = (x.astype(dtype) if x.ndim == 3 else x.astype(dtype)[:, None] for x in qkv)
-    out = attend(q, k, v, *others, **options).astype(dtype)
+    heads = jax.typeof(q).sharding.spec[1]
+    run = functools.partial(attend, **options)
+    out = sharded_by_xla(run, (q, k, v, *others), (None, heads)).astype(dtype)
     return out if qkv[0].ndim == 3 else out[:, 0]
 
 
@@ -106,7 +109,7 @@ def _trace(score_mod: ScoreMod, dtype: np.dtype) -> callables.Program:
             "score_mod must be pure, but it prints, writes, or uses a mesh axis. Call axis_index "
             "and collectives outside, and close over their results."
         )
-    return unvarying(program, args)
+    return meshless(program, args)
 
 
 def attention(

@@ -1,5 +1,6 @@
 """Four simulated devices, and two real processes."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -22,7 +23,6 @@ from tests.support import (
     gradient,
     normal,
     offsets_of,
-    on_every_platform,
     ragged,
     random_batch,
     rows,
@@ -158,8 +158,16 @@ def test_features_may_be_split_over_devices(mesh, op):
     assert_trees_close(got, jax.jit(run)(r.values, r.offsets), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["softmax", "sort", "embedding_bag weighted", "strided_copy"])
-@on_every_platform
+@pytest.mark.parametrize(
+    ("name", "platform"),
+    [
+        *itertools.product(
+            ["softmax", "sort", "embedding_bag weighted", "strided_copy"], ["cpu", "gpu", "tpu"]
+        ),
+        *itertools.product(["attention", "knn", "matmul", "gram"], ["cpu"]),
+    ],
+    indirect=["platform"],
+)
 def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
     (op,) = (op for op in OPS if op.name == name)
     batches = [random_batch([i, 5, 0, 2], (2,), 300, seed=i) for i in range(4)]
@@ -167,6 +175,18 @@ def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
     for i, r in enumerate(batches):
         mine = jax.tree.map(lambda x, i=i: np.asarray(x)[i], got)
         assert_rows(mine, [op.reference(seq) for seq in rows(r)])
+
+
+def test_heads_may_be_split_over_devices(mesh):
+    values, offsets = normal(30, 4, 3), offsets_of([20, 0, 7])
+
+    @jax.jit
+    @jax.grad
+    def run(values):
+        r = js.Ragged(values, offsets)
+        return total(js.attention(r, r, r, score_mod=lambda s, h, i, j: s + h * j / 9) ** 2)
+
+    assert_close(run(jax.device_put(values, P(None, "d"))), run(values), 1e-4)
 
 
 def test_splitting_one_global_batch_is_caught(mesh):

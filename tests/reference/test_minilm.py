@@ -27,8 +27,8 @@ def test_a_query_finds_its_function_with_the_model_in_a_folder(tmp_path, monkeyp
     assert len(everything) > 1000
     some = {name: text for name, text in everything.items() if name.startswith("shutil.")}
     monkeypatch.setattr(semantic_search, "docstrings", lambda: some)
-    semantic_search.main(["--model", str(tmp_path), "how full", "is my disk"])
-    assert "shutil.disk_usage" in capsys.readouterr().out.splitlines()[1]
+    semantic_search.main(["--model", str(tmp_path), "extract", "a zip file"])
+    assert "shutil.unpack_archive" in capsys.readouterr().out.splitlines()[1]
 
 
 def test_a_model_that_cannot_be_had_is_explained(tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
-"""Takes the types of `shard_map` out of a user's function, so that a kernel can call it.
+"""Takes the mesh out of the types in a user's function, so that a kernel can call it.
 
-Kernels never see which values differ from device to device: their derivative rules account for
-that outside. A function that closes over such a value was traced with it, and is traced again.
+Kernels never see a mesh, nor which values differ from device to device: their derivative rules
+account for that outside. A function that was traced with those types is traced again without.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import jax
 from jax.extend import core
 
 from jaxseq._base import dtypes
-from jaxseq._base.transforms import custom_jvp, varying_axes
+from jaxseq._base.transforms import custom_jvp
 from jaxseq._core import callables, fingerprint
 from jaxseq._core.callables import Program
 
@@ -24,6 +25,8 @@ def _plain(array_type: Any) -> Any:
 def _param(x: Any, mesh: Any) -> Any:
     if isinstance(x, core.ClosedJaxpr):
         return jax.make_jaxpr(functools.partial(_replay, x, mesh))(*map(_plain, x.in_avals))
+    if isinstance(x, jax.NamedSharding):
+        return None
     return tuple(_param(item, mesh) for item in x) if type(x) is tuple else x
 
 
@@ -56,7 +59,7 @@ def _equation(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
             "Under shard_map, score_mod cannot pass a value that differs between devices to a "
             "custom_vjp function. Apply that function to the weights first, or use custom_jvp."
         )
-    params = eqn.params if not varies else {k: _param(x, mesh) for k, x in eqn.params.items()}
+    params = {name: _param(x, mesh) for name, x in eqn.params.items()}
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
@@ -74,14 +77,17 @@ def _replay(jaxpr: Any, mesh: Any, *args: Any) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def unvarying(program: Program, args: Sequence[Any]) -> Program:
+def meshless(program: Program, args: Sequence[Any]) -> Program:
     """The same function of `args`, with one result, and the same weights."""
-    if not varying_axes(program):
-        return program
     mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return program
 
     def replay(*leaves: Any) -> Any:
         return _replay(program.code.jaxpr, mesh, *leaves)[0]
 
-    again = callables.trace(replay, (*program.weights, *args), (), _plain)[0]
-    return Program([*again.weights, *program.weights], again.code)
+    types = [_plain(jax.typeof(x)) for x in (*program.weights, *args)]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        again = jax.make_jaxpr(replay)(*types)
+    code = dataclasses.replace(program.code, jaxpr=callables.opened(again))
+    return Program([*again.consts, *program.weights], code)
