@@ -95,7 +95,8 @@ class _Searching:
         else:
             merits = -_by_multiplying(q, p, tile, wanted, self.precision)
         # Ties go to the earlier entry, and so to the lower place.
-        entries = [ranks, jnp.where(wanted, _as_rank(merits, self.dot), -np.inf)]
+        # Fused into the concatenation, the new ones would be computed a number at a time.
+        entries = [ranks, pinned(jnp.where(wanted, _as_rank(merits, self.dot), -np.inf))]
         ranks, entry = top_k.along_axis(jnp.concatenate(entries, 1), k, True, 1)
         kept = jax.vmap(take_rows)(places, entry)
         return (ranks, jnp.where(entry < k, kept, entry - k + tile.columns.places[0])), ()

@@ -21,7 +21,7 @@ from jaxseq._kernels.pair_tiles import Band, Edge, Sides, Spans, Tile, Tiling, V
 from jaxseq._kernels.sort import with_places
 
 # What else a tile costs, counted in pairs: to move one of its slots, and to start a step.
-_SLOT, _STEP = 16, 300
+_SLOT, _STEP = 32, 300
 _IN_CACHE = 192**2  # Numbers for a tile's pairs, of which a step makes a few copies.
 
 
@@ -50,7 +50,7 @@ def _shapes(tiling: Tiling, batch: int, capacities: tuple[int, int]) -> list[_Sh
     shapes = [shape(large, compensated.SHORT)]
     if shapes[0][:2] == capacities:  # So small a batch takes longer to compile than to run.
         return [shape(large, 1)]
-    shapes += [shape(whole / 2, 1), shape(whole, 1), shape(small, compensated.SHORT)]
+    shapes += [shape(typical / 2, 1), shape(typical, 1), shape(small, compensated.SHORT)]
     if capacities[1] > compensated.SHORT * shapes[0].width:
         shapes.append(shape(large, checks.MAX_SIZE))
     return list(dict.fromkeys(shapes))
