@@ -19,21 +19,29 @@ from jaxseq._recurrent.cells import gru_cell, lstm_cell
 from jaxseq._recurrent.layers import gru, lstm, rnn
 from jaxseq._recurrent.params import GRUParams, LSTMParams, rnn_from_torch
 from jaxseq._recurrent.scan import scan
+from jaxseq._sequence.allclose import allclose
 from jaxseq._sequence.argmax import argmax, argmin
 from jaxseq._sequence.broadcast import broadcast
+from jaxseq._sequence.cartesian import cartesian
 from jaxseq._sequence.concatenate import concatenate
 from jaxseq._sequence.cumulative import associative_scan, cumsum
 from jaxseq._sequence.grouping import from_lengths, from_segment_ids, group_by
+from jaxseq._sequence.levels import flatten, split
 from jaxseq._sequence.map import map
-from jaxseq._sequence.padding import from_padded, sequence_mask, to_padded
+from jaxseq._sequence.padding import from_mask, from_padded, sequence_mask, to_padded
 from jaxseq._sequence.pool import all, any, first, last, max, mean, min, pool, prod, sum
 from jaxseq._sequence.positions import scatter_add, take_along
-from jaxseq._sequence.rearrange import filter, reshape, reverse, slice
+from jaxseq._sequence.quantile import median, quantile
+from jaxseq._sequence.rearrange import filter, reshape, reverse, shift, slice
+from jaxseq._sequence.resize import resize
+from jaxseq._sequence.searchsorted import searchsorted
 from jaxseq._sequence.softmax import log_softmax, logsumexp, softmax
 from jaxseq._sequence.sort import argsort, sort
 from jaxseq._sequence.take import repeat, take
 from jaxseq._sequence.top_k import TopK, kth_value, top_k
+from jaxseq._sequence.unique import unique
 from jaxseq._sequence.variance import std, var
+from jaxseq._sequence.where import where
 from jaxseq._sequence.windows import windows
 
 __version__ = "0.1.0"
@@ -45,6 +53,7 @@ __all__ = [
     "Ragged",
     "TopK",
     "all",
+    "allclose",
     "any",
     "argmax",
     "argmin",
@@ -54,6 +63,7 @@ __all__ = [
     "attention",
     "batches",
     "broadcast",
+    "cartesian",
     "check",
     "concatenate",
     "conv1d",
@@ -62,10 +72,12 @@ __all__ = [
     "embedding_bag",
     "filter",
     "first",
+    "flatten",
     "from_arrow",
     "from_awkward",
     "from_lengths",
     "from_list",
+    "from_mask",
     "from_padded",
     "from_segment_ids",
     "from_torch",
@@ -86,21 +98,27 @@ __all__ = [
     "matmul",
     "max",
     "mean",
+    "median",
     "min",
     "paste",
     "pool",
     "prod",
+    "quantile",
     "repeat",
     "reshape",
+    "resize",
     "reverse",
     "rnn",
     "rnn_from_torch",
     "scan",
     "scatter_add",
+    "searchsorted",
     "sequence_mask",
+    "shift",
     "slice",
     "softmax",
     "sort",
+    "split",
     "spread",
     "std",
     "strided_copy",
@@ -113,6 +131,8 @@ __all__ = [
     "to_padded",
     "to_torch",
     "top_k",
+    "unique",
     "var",
+    "where",
     "windows",
 ]

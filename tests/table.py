@@ -226,6 +226,41 @@ def own_matrices(r):
     return js.matmul(features(r), last[:, :, None] * weights(1, 1, 2, like=r))
 
 
+def column(r):
+    return features(r)[..., 0]
+
+
+def strided_conv(r):
+    size = width(r.flat_values)
+    options = {"stride": 2, "dilation": 2, "padding": (2, 1), "groups": size}
+    return js.conv1d(features(r), weights(2, 1, size, like=r), **options)
+
+
+def reference_strided_conv(s):
+    wide, kernel = pad(matrix(s), 2, 1), weights(2, 1, width(s))
+    return (wide[:-2] * kernel[0] + wide[2:] * kernel[1])[::2][: 9 * len(s)]
+
+
+def running_halves(r):
+    """Splits each sequence after two slots, scans the pieces, and joins them again."""
+    return js.flatten(js.cumsum(js.split(r, r.positions == 2)))
+
+
+def ranks(r):
+    return js.searchsorted(js.sort(column(r)), column(r), side="right")
+
+
+def masked(r):
+    mask = js.sequence_mask(r.lengths, T)[:, ::-1] & (np.arange(T) != T - 2)[None]
+    return js.from_mask(js.to_padded(r, T, side="left"), mask)
+
+
+def paired(r):
+    heads = js.slice(r, 0, length=2, clip=True)
+    first, second = js.cartesian(r, heads, capacity=2 * len(r.flat_values))
+    return first * second
+
+
 DENSE = {"nests": False, "padded": True, "single": False}
 FLAT = {"nests": False, "single": False}
 RECURRENT = {"floats": True, "slow": True, **FLAT}
@@ -328,6 +363,69 @@ OPS = [
         lambda s: np.stack([s[::2].sum(0), s[1::2].sum(0)]),
         floats=True,
         **FLAT,
+    ),
+    Op("conv1d strided", strided_conv, reference_strided_conv, floats=True, single=False),
+    Op(
+        "windows strided",
+        lambda r: js.windows(r, 2, stride=2, padding="valid"),
+        lambda s: s[: len(s) // 2 * 2].reshape(len(s) // 2, 2, *s.shape[1:]),
+    ),
+    Op(
+        "where",
+        lambda r: js.where(positions(r) == 1, np.ones((), r.dtype), r),
+        lambda s: np.concatenate([s[:1], np.ones_like(s[1:2]), s[2:]]),
+        single=False,
+    ),
+    Op("shift", lambda r: js.shift(r, -2), lambda s: pad(s, 0, 2)[2:]),
+    Op("Ragged slice", lambda r: r[:, -2::-2], lambda s: s[-2::-2], nests=False),
+    Op(
+        "Ragged item",
+        lambda r: js.concatenate([js.from_lengths(js.first(r), [1] * len(r)), r], axis=1)[:, -1],
+        pooled(lambda s, axis: s[-1]),
+        **FLAT,
+    ),
+    Op("resize", lambda r: js.resize(r, capacity=r.capacity + 5), lambda s: s, nests=False),
+    Op(
+        "split flatten",
+        running_halves,
+        lambda s: np.concatenate([s[:2].cumsum(0), s[2:].cumsum(0)]),
+        jnp.cumsum,
+        **FLAT,
+    ),
+    Op(
+        "unique", lambda r: js.unique(column(r)), lambda s: np.unique(matrix(s)[:, 0]), single=False
+    ),
+    Op(
+        "quantile",
+        lambda r: js.quantile(r, 0.3),
+        pooled(lambda s, axis: np.quantile(s, 0.3, axis)),
+        jnp.mean,
+    ),
+    Op(
+        "searchsorted",
+        ranks,
+        lambda s: np.searchsorted(np.sort(matrix(s)[:, 0]), matrix(s)[:, 0], "right"),
+        as_int32,
+        smooth=False,
+        single=False,
+    ),
+    Op(
+        "cartesian",
+        paired,
+        lambda s: (s[:, None] * s[None, :2]).reshape(len(s) * len(s[:2]), *s.shape[1:]),
+        single=False,
+    ),
+    Op("from_mask", masked, lambda s: s[np.arange(len(s)) != len(s) - 2], **DENSE),
+    Op(
+        "take_along argmax",
+        lambda r: js.take_along(r, js.argmax(r)),
+        pooled(np.max),
+        single=False,
+    ),
+    Op(
+        "gather ragged",
+        lambda r: js.gather(r.flat_values, r.with_flat_values(np.arange(len(r.flat_values)))),
+        lambda s: s,
     ),
     Op("attention", attended, reference_attended, floats=True, **FLAT),
     Op(
@@ -468,5 +566,8 @@ EXEMPT = {
     ),
     "rnn_from_torch": "takes weights, not a batch; traced and differentiated in test_golden",
     "is_valid": "reads only offsets; run on every op's output by the rule on invalid input",
+    "flatten": "in the table with split",
+    "median": "quantile at 0.5; see test_everyday",
+    "allclose": "gives one bool for two batches; see test_everyday",
     "check": "returns nothing; see test_container",
 }

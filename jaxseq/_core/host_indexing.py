@@ -1,10 +1,16 @@
-"""`r[i]` and `r[a:b]`. Concrete batches are cut on the host, where new lengths compile nothing."""
+"""Whole sequences of a concrete batch, cut on the host, where new lengths compile nothing."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
 
 from jaxseq._base import checks, coerce
+from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.offsets import Levels
 
 
@@ -12,19 +18,58 @@ def offsets_on_host(offsets: Array, action: str = "Indexing", fix: str = "") -> 
     """The offsets as a NumPy array, for an action that cannot be traced."""
     host = checks.concrete(offsets)
     if host is None:
-        fix = fix or "Use take, which can be traced."
+        fix = fix or "Use take with capacity=, which can be traced."
         raise TypeError(f"{action} needs concrete offsets, but these are traced. {fix}")
     return host
 
 
+def locate(
+    levels: Sequence[np.ndarray], index: slice | np.ndarray
+) -> tuple[slice | np.ndarray, list[np.ndarray]]:
+    """The innermost slots of the outermost sequences `index`, and the offsets that cut those."""
+    chosen = []
+    for level in levels:
+        starts, ends = level[:-1][index], level[1:][index]
+        offsets = np.concatenate([[0], np.cumsum(ends - starts)])
+        checks.check_size(offsets[-1], "The number of slots needed")
+        if isinstance(index, slice) and index.step is None and len(starts):
+            index = slice(int(starts[0]), int(ends[-1]))
+        else:
+            index = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], ends - starts)
+        chosen.append(offsets.astype(np.int32))
+    return index, chosen
+
+
 def select(values: Array, levels: Levels, index: slice | np.ndarray) -> tuple[Array, Levels]:
     """The sequences `index` of the outermost level, or without levels the rows `index`."""
-    chosen = []
-    for level in map(offsets_on_host, levels):
-        starts, lengths = level[:-1][index], np.diff(level)[index]
-        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        index = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-        chosen.append(coerce.on_device(offsets))
-    if isinstance(values, Tracer):
-        return values[index], chosen
-    return coerce.on_device(np.asarray(values)[index]), chosen
+    slots, offsets = locate(list(map(offsets_on_host, levels)), index)
+    chosen = list(map(coerce.on_device, offsets))
+    if not isinstance(values, Tracer):
+        return coerce.on_device(np.asarray(values)[slots]), chosen
+    if isinstance(slots, slice):
+        return values[slots], chosen
+    return gather(values, jnp.asarray(slots, np.int32)), chosen
+
+
+def trimmed(values: Array, levels: Levels, op: str) -> tuple[np.ndarray, list[np.ndarray]]:
+    """A copy of the flat values and the offsets of each level, with every tail cut off."""
+
+    def on_host(leaf: Array) -> np.ndarray:
+        if (array := checks.concrete(leaf)) is None:
+            raise TypeError(
+                f"{op} runs on the host, but r is traced. Call it outside jit and vmap."
+            )
+        return array
+
+    cut, count = [], len(levels[0]) - 1
+    for offsets in map(on_host, levels):
+        cut.append(offsets[: count + 1].copy())
+        count = offsets[count]
+    return np.array(on_host(values)[:count]), cut
+
+
+def as_lists(items: Any, levels: Sequence[np.ndarray]) -> list[Any]:
+    """Cuts flat items into nested lists."""
+    for offsets in reversed(levels):
+        items = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+    return list(items)

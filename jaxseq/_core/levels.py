@@ -4,12 +4,14 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.indexing import any_set
 from jaxseq._base.transforms import jit
+from jaxseq._core.concrete import slots_in_use
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import validity
 from jaxseq._kernels.offsets import Levels
@@ -108,3 +110,27 @@ def common_levels(
                 )
         levels.append(mine)
     return tuple(levels)
+
+
+def as_mask(
+    slots: int, levels: Levels, flags: Array, theirs: Levels, name: str, mask: str
+) -> tuple[Array, Levels, int]:
+    """Checks a mask, of `flags` and `theirs`, for a batch of `slots` that may be deeper than it.
+
+    Returns the flags, the levels of the batch, and the one that the mask has a flag for.
+    """
+    at = min(len(theirs), len(levels)) - 1
+    capacity = offset_math.capacities(levels, slots)[at]
+    if flags.dtype != bool and (not flags.size or slots_in_use(theirs)[-1] == 0):
+        flags = jnp.zeros_like(flags, bool)  # Empty lists have no dtype of their own.
+    if flags.dtype != bool:
+        raise TypeError(
+            f"{mask} must be bool, got dtype {flags.dtype}. Compare it, as in {mask} != 0; to "
+            "read at positions use take_along."
+        )
+    if flags.shape != (capacity,):
+        raise ValueError(
+            f"{mask} must have one bool for each of the {capacity} slots, got shape {flags.shape}."
+        )
+    shared = common_levels(levels[: at + 1], theirs, (capacity, capacity), f"{name} and {mask}")
+    return flags, (*shared, *levels[at + 1 :]), at

@@ -1,6 +1,7 @@
 """The operands that Python's operators accept beside a `Ragged`."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._core import slotwise
 from jaxseq._kernels.offsets import Levels
 
@@ -36,19 +37,32 @@ def _constant(answer: bool) -> Callable[[Array], Array]:
     return lambda x: jnp.full(x.shape, answer)
 
 
-def _check_rows(op: Any, operands: Sequence[Any], ragged: tuple[bool, ...]) -> None:
+def check_rows(op: Any, operands: Sequence[Any], ragged: tuple[bool, ...]) -> None:
     rows = [np.shape(x)[has_slots:] for x, has_slots in zip(operands, ragged, strict=True)]
     if op is operator.matmul:
         if not all(rows) or rows[0][-1] != rows[1][-min(2, len(rows[1]))]:
             raise ValueError(f"@ works slot by slot, and cannot multiply {rows[0]} by {rows[1]}.")
         return
-    fits = all(a == b or 1 in (a, b) for a, b in zip(rows[0][::-1], rows[-1][::-1], strict=False))
+    columns = itertools.zip_longest(*(row[::-1] for row in rows), fillvalue=1)
+    fits = all(len({1, *extents}) <= 2 for extents in columns)
     if not fits or max(map(len, rows)) > max(len(rows[i]) for i in range(len(rows)) if ragged[i]):
         raise ValueError(
-            f"Operators work slot by slot, and the trailing shapes {rows[0]} and {rows[-1]} do not "
-            "match. For one value per sequence use broadcast(x, r); for one per slot, "
+            f"Operators work slot by slot, and the trailing shapes {' and '.join(map(str, rows))} "
+            "do not match. For one value per sequence use broadcast(x, r); for one per slot, "
             "r.with_values(x)."
         )
+
+
+def as_operand(x: Any, beside: np.dtype, name: str) -> Any:
+    """Checks an operand without slots, which meets values of the dtype `beside`."""
+    if type(x) is int and dtypes.is_inexact(beside):
+        return float(x)
+    if type(x) is int:
+        dtype = dtypes.canonical(int) if beside.kind == "b" else beside
+        exact = narrowing.cast_exactly(host_arrays.as_numpy(x, name), dtype, name)
+        return x if beside.kind == "b" else exact
+    # Python scalars stay weakly typed.
+    return x if type(x) in (bool, float, complex) else coerce.as_array(x, name)
 
 
 def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels) -> Array:
@@ -61,19 +75,16 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels
             # A static exponent is exact, and smooth at zero and negative bases.
             power = _power(checks.as_int32(other, "The exponent"))
             return slotwise.elementwise(power, (True,), [values], levels)
-        if type(other) is int and (dtypes.is_inexact(values.dtype) or op is operator.truediv):
-            operands[at] = float(other)
-        elif type(other) is int:
-            dtype = dtypes.canonical(int) if values.dtype == bool else values.dtype
-            low, high = dtypes.limits(dtype)
-            if op in _COMPARISONS and not low <= other <= high:  # One answer for all values.
+        if type(other) is int and op in _COMPARISONS:
+            low, high = dtypes.limits(
+                dtypes.canonical(int) if values.dtype == bool else values.dtype
+            )
+            if not low <= other <= high:  # One answer for all values.
                 answer = _constant(op(other, 0) if at == 0 else op(0, other))
                 return slotwise.elementwise(answer, (True,), [values], levels)
-            exact = coerce.cast_exactly(coerce.as_numpy(other, "The operand"), dtype, "The operand")
-            operands[at] = other if values.dtype == bool else exact
-        elif type(other) not in (bool, float, complex):  # Python scalars stay weakly typed.
-            operands[at] = coerce.as_array(other, "The operand")
-    _check_rows(op, operands, ragged)
+        beside = np.dtype(float) if op is operator.truediv else values.dtype
+        operands[at] = as_operand(other, beside, "The operand")
+    check_rows(op, operands, ragged)
     if op is operator.matmul:
         return slotwise.matmul(ragged, operands, levels)
     return slotwise.elementwise(op, ragged, operands, levels)

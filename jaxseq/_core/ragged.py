@@ -6,7 +6,18 @@ import builtins
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, SupportsIndex, TypeVar, cast, overload
+from types import EllipsisType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NoReturn,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    cast,
+    overload,
+)
 
 import jax
 import numpy as np
@@ -14,10 +25,10 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, coerce, narrowing
 from jaxseq._base.coerce import Values
 from jaxseq._base.transforms import PyTree, jit
-from jaxseq._core import display, host_indexing, operators, slotwise
+from jaxseq._core import display, host_indexing, operators, slotwise, subscripts
 from jaxseq._core import levels as level_checks
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.offsets import Levels
@@ -31,6 +42,7 @@ if TYPE_CHECKING:
 else:
     V = TypeVar("V", covariant=True)
 W = TypeVar("W", bound="Array | Ragged[Any]")
+_KeepsLevels: TypeAlias = "slice | tuple[slice, ...] | Ragged[Any] | list[int] | np.ndarray | Array"
 
 _lengths = jit()(offset_math.lengths)
 _used = jit(1)(offset_math.used)
@@ -58,9 +70,12 @@ class Ragged(Generic[V]):
     pytree of these two fields, so new lengths never retrace.
 
     Arithmetic, comparisons, bitwise operators and `@` work slot by slot, with a scalar, an array
-    that matches the trailing axes, or a `Ragged` of equal offsets. Indexing and iteration need
-    concrete offsets. In `r / r.lengths` the lengths meet the last axis, and not the sequences:
-    for one value per sequence write `r / broadcast(r.lengths, r)`.
+    that matches the trailing axes, or a `Ragged` of equal offsets. In `r / r.lengths` the lengths
+    meet the last axis, and not the sequences: for one value per sequence write
+    `r / broadcast(r.lengths, r)`.
+
+    An eager op that keeps the lengths shares its input's offsets. So donating either batch to a
+    jitted function deletes the offsets of both: donate a `jax.tree.map(jnp.copy, r)` instead.
 
     For a type checker, `Ragged` is a batch of one level and `Ragged[Ragged]` one of two.
 
@@ -221,31 +236,46 @@ class Ragged(Generic[V]):
             >>> js.from_list([[1, 2], [3]]).astype(jnp.float32)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=3)
         """
-        return _operate(operators.cast_to(dtypes.canonical(dtype)), self)
+        return _operate(operators.cast_to(narrowing.as_dtype(dtype)), self)
+
+    def tolist(self) -> list[Any]:
+        """Returns nested Python lists. Runs on the host.
+
+        Example:
+            >>> js.from_list([[1, 2], [], [3]], capacity=4).tolist()
+            [[1, 2], [], [3]]
+        """
+        values, levels = host_indexing.trimmed(*unpack(self, "r"), "tolist")
+        return host_indexing.as_lists(values.tolist(), levels)
 
     @overload
-    def __getitem__(self, index: SupportsIndex) -> V: ...
+    def __getitem__(self, index: int | np.integer | tuple[builtins.slice, int]) -> V: ...
     @overload
-    def __getitem__(self, index: builtins.slice) -> Ragged[V]: ...
-    def __getitem__(self, index: SupportsIndex | builtins.slice) -> V | Ragged[V]:
-        values, levels = unpack(self, "r")
-        offsets = host_indexing.offsets_on_host(levels[0])
-        if isinstance(index, slice):
-            return nest(*host_indexing.select(values, levels, index))
-        if (
-            isinstance(index, bool)
-            or getattr(index, "shape", ()) != ()
-            or not hasattr(index, "__index__")
-        ):
-            raise TypeError(
-                f"A Ragged is indexed by an int or a slice, got {checks.describe(index)}. "
-                "Use take for several sequences, and slice for a part of each."
-            )
-        row = operator.index(index)
-        if not -len(self) <= row < len(self):
-            raise IndexError(f"Index {row} is out of range for {len(self)} sequences.")
-        slots = slice(int(offsets[:-1][row]), int(offsets[1:][row]))
-        return nest(*host_indexing.select(values, levels[1:], slots))
+    def __getitem__(self, index: _KeepsLevels) -> Ragged[V]: ...
+    @overload
+    def __getitem__(self, index: SupportsIndex | tuple[Any, ...] | EllipsisType) -> Any: ...
+    def __getitem__(self, index: Any) -> Any:
+        """Indexes as Python's lists do, with an entry for each axis of `shape`.
+
+        ===================== ==================================================== =========
+        index                 gives                                                traceable
+        ===================== ==================================================== =========
+        `r[i]`, `r[a:b]`      one sequence, or several                             no
+        `r[index]`, `r[mask]` sequences by `[M]` integers or `[B]` booleans        no
+        `r[:, a:b:step]`      that part of each sequence; the bounds are static    yes
+        `r[:, i]`             `[B, ...]`; a missing item reads out of range        yes
+        `r[keep]`             the slots where a bool `Ragged` is true              yes
+        `r[..., j]`           a feature of each slot                               yes
+        ===================== ==================================================== =========
+
+        Example:
+            >>> r = js.from_list([[1, -2, 3], [4]])
+            >>> r[:, 1:].tolist(), r[r > 0].tolist(), r[:, -1].tolist()
+            ([[-2, 3], []], [[1, 3], [4]], [3, 4])
+        """
+        if isinstance(index, Ragged):
+            return nest(*subscripts.by_mask(*unpack(self, "r"), *unpack(index, "keep"), "r"))
+        return nest(*subscripts.apply(*unpack(self, "r"), index))
 
     def __iter__(self) -> Iterator[V]:
         values, levels = unpack(self, "r")

@@ -1,15 +1,21 @@
 """Checking the arguments that ops share, and reading concrete ones on the host."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._base import checks, coerce
+from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
+from jaxseq._base.transforms import PyTree, Tree
+from jaxseq._core.concrete import host_lengths, host_values, slots_in_use
 from jaxseq._core.levels import common_levels
 from jaxseq._core.ragged import Ragged, unpack, unpack_together
 from jaxseq._kernels.offsets import Levels
+
+_LEAF = jax.tree.structure(0)
 
 
 def unpack_real(r: Any) -> tuple[Array, Levels]:
@@ -26,17 +32,60 @@ def unpack_flat(r: Any, name: str, op: str) -> tuple[Array, Array]:
     return values, levels[0]
 
 
-def unpack_tree(tree: Any, name: str) -> tuple[Any, Levels]:
-    """Like `unpack`, for a pytree of batches with equal offsets."""
+def named_leaves(tree: PyTree, name: str) -> tuple[dict[str, Any], Any]:
+    """The batches and other leaves of a pytree, by their names for an error, and its structure."""
     if isinstance(tree, Ragged):
-        return unpack(tree, name)
-    coerce.leaf_types(tree, name)
+        return {name: tree}, _LEAF
+    host_arrays.leaf_types(tree, name)
     paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, Ragged))
     if not paths:
         raise TypeError(f"{name} must hold at least one Ragged, got {tree!r}.")
-    names = [name + jax.tree_util.keystr(path) for path, _ in paths]
-    values, levels = unpack_together([leaf for _, leaf in paths], names)
+    return {name + jax.tree_util.keystr(path): leaf for path, leaf in paths}, structure
+
+
+def unpack_tree(tree: Any, name: str) -> tuple[Any, Levels]:
+    """Like `unpack`, for a pytree of batches with equal offsets."""
+    leaves, structure = named_leaves(tree, name)
+    values, levels = unpack_together(list(leaves.values()), list(leaves))
     return jax.tree.unflatten(structure, values), levels
+
+
+def each_batch(fn: Callable[[Any, str], Any], tree: Tree, name: str) -> Tree:
+    """Applies `fn(batch, its name)` to a batch, or to all in a pytree."""
+    leaves, structure = named_leaves(tree, name)
+    return cast(Tree, jax.tree.unflatten(structure, [fn(x, key) for key, x in leaves.items()]))
+
+
+def side_by_side(levels: Levels, theirs: Levels, name: str, their_name: str) -> Levels:
+    """Checks that the innermost sequences of two batches pair up. Returns the first's levels."""
+    batches = len(levels[-1]) - 1, len(theirs[-1]) - 1
+    if len(levels) != len(theirs) or batches[0] != batches[1]:
+        raise ValueError(
+            f"{name} must have a sequence for each one of {their_name}: got {batches[0]} sequences "
+            f"in {len(levels)} levels for {batches[1]} in {len(theirs)}."
+        )
+    names = f"The outer levels of {name} and {their_name}"
+    return (*common_levels(levels[:-1], theirs[:-1], batches, names), levels[-1])
+
+
+def as_places(values: Array, levels: Levels, name: str, ndim: int | None = None) -> Array:
+    """A batch's values as int32 indices. Empty lists have no dtype of their own, so any will do."""
+    if values.dtype.kind not in "iu" and slots_in_use(levels)[-1] == 0:
+        values = jnp.zeros_like(values, np.int32)
+    return coerce.as_indices(values, name, ndim)
+
+
+def in_common_dtype(xs: Sequence[Array], levels: Sequence[Levels], names: Sequence[str]) -> Any:
+    """Casts the values of several batches to one dtype, in which concrete ones must fit."""
+    if len({x.dtype for x in xs}) == 1:
+        return xs
+    common = dtypes.promote(*xs)
+    hosts = {name: host_values(*batch) for name, *batch in zip(names, xs, levels, strict=True)}
+    known = {name: host for name, host in hosts.items() if host is not None}
+    for name, host in known.items():
+        narrowing.cast_exactly(host, common, name)
+    narrowing.warn_if_blurred(known.values(), common, " or ".join(known))
+    return [x.astype(common) for x in xs]
 
 
 def refuse_nested(levels: Levels, name: str, op: str) -> None:
@@ -78,20 +127,3 @@ def counts_per_sequence(x: Any, levels: Levels, name: str) -> tuple[Array, Level
     if host is not None:
         checks.check_counts(host, name)
     return counts, levels
-
-
-def host_lengths(levels: Levels) -> np.ndarray | None:
-    """The lengths of the innermost sequences in use as a NumPy array, or None while traced."""
-    count, lengths = len(levels[0]) - 1, None
-    for level in levels:
-        host = checks.concrete(level)
-        if host is None:
-            return None
-        lengths, count = host[1 : count + 1] - host[:count], int(host[count])
-    return lengths
-
-
-def host_values(values: Array, levels: Levels) -> np.ndarray | None:
-    """The values in use as a NumPy array, or None while they or the offsets are traced."""
-    host, lengths = checks.concrete(values), host_lengths(levels)
-    return None if host is None or lengths is None else host[: lengths.sum()]

@@ -54,11 +54,9 @@ def from_awkward(a: Any) -> Ragged[Any]:
         lengths.append(ak.to_numpy(ak.fill_none(ak.num(array, axis=1), 0)).astype(np.int64))
         array = ak.flatten(array, axis=1)
     values = ak.to_numpy(ak.to_packed(array))
-    if np.ma.is_masked(values):
-        raise ValueError(
-            "a has null elements (None), which a Ragged cannot hold. Use ak.fill_none."
-        )
-    return host.assemble(np.ma.getdata(values), lengths)
+    data = host.column(np.ma.getdata(values), lengths)
+    host.refuse_nulls("a", np.ma.getmaskarray(values), data.levels)
+    return host.assemble(data, "a")
 
 
 def to_awkward(r: Ragged[Any]) -> "awkward.Array":

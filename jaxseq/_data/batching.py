@@ -1,18 +1,24 @@
 """Packing a stream of examples into batches of one fixed shape."""
 
-import operator
+import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jaxseq._base import checks
-from jaxseq._data.fields import Field, NestedField, RaggedField
+from jaxseq._data import tables
+from jaxseq._data.fields import Field
+from jaxseq._data.rows import Rows
 
 # While a field has held only empty lists its dtype is unknown, and batches wait. For this many
 # examples at most, so that memory stays bounded.
 _LOOKAHEAD = 10_000
+
+
+class _Table(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
 class Batch(NamedTuple):
@@ -33,122 +39,37 @@ class Batch(NamedTuple):
 jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batch")
 
 
-class _Shard:
-    """The examples chosen for one shard, and the room that is left."""
+def _pack(examples: Any, ragged: list[Field], batch: int, shards: int | None) -> Iterator[Batch]:
+    found = tables.as_source(examples, ragged)
+    source = found if isinstance(found, tables.Tables) else Rows(found, ragged)
+    waiting: collections.deque[Sequence[int]] = collections.deque()
 
-    __slots__ = ("indices", "items", "load", "room")
-
-    def __init__(self, room: list[int]) -> None:
-        self.room = room
-        self.load = 0
-        self.indices: list[int] = []
-        self.items: list[Any] = []  # Flat: a list for each example would keep the collector busy.
-
-    def add(self, index: int, row: list[Any], sizes: list[int]) -> bool:
-        room = [*map(operator.sub, self.room, sizes)]
-        for left in room:
-            if left < 0:
-                return False
-        self.room = room
-        self.load += sum(sizes)
-        self.indices.append(index)
-        self.items += row
-        return True
-
-
-_LOAD = operator.attrgetter("load")
-
-
-class _Packer:
-    def __init__(self, ragged: list[RaggedField], batch: int, shards: int | None) -> None:
-        self.ragged, self.batch, self.shards = ragged, batch, shards
-        self.fields: list[Field] = []
-        self.names: set[Any] = set()
-        self.room = [batch, *(size for field in ragged for size in field.capacities)]
-
-    def check_fields(self, example: Any, index: int) -> None:
-        """Learns the fields from the first example, and holds the others to them."""
-        if not isinstance(example, Mapping):
-            raise TypeError(
-                f"Example {index} must be a dict of fields, got {checks.describe(example)}."
-            )
-        if index == 0:
-            known = {field.name for field in self.ragged}
-            self.fields = [*self.ragged, *(Field(name) for name in example if name not in known)]
-            self.names = {field.name for field in self.fields}
-        for name in self.names - example.keys():
-            raise ValueError(
-                f"Example {index} is missing the field {name!r}; it has {list(example)}."
-            )
-        for name in example.keys() - self.names:
-            raise ValueError(f"Example {index} has the field {name!r}, which example 0 is missing.")
-
-    def groups(self, examples: Iterable[Any]) -> Iterator[list[_Shard]]:
-        """Gives each example to the least loaded shard with room, until none has any."""
-        group: list[_Shard] = []
-        for index, example in enumerate(examples):
-            if type(example) is not dict or example.keys() != self.names or not index:
-                self.check_fields(example, index)
-            row, sizes = [], [1]  # What it takes of each entry of `room`.
-            for field in self.fields:
-                row.append(field.read(example[field.name], index, sizes))
-            for shard in sorted(group, key=_LOAD) if self.shards else group:
-                if shard.add(index, row, sizes):
-                    break
-            else:
-                if group:
-                    yield group
-                group = [_Shard(self.room) for _ in range(self.shards or 1)]
-                if not group[0].add(index, row, sizes):
-                    self.refuse(index, sizes)
-        if group:
-            yield group
-
-    def refuse(self, index: int, sizes: list[int]) -> None:
-        owners = [field for field in self.ragged for _ in field.capacities]
-        for field, size, capacity in zip(owners, sizes[1:], self.room[1:], strict=True):
-            if size > capacity:
-                raise ValueError(
-                    f"{field.label(index)} needs {size} slots, but its capacity is {capacity}. "
-                    "Raise the capacity, or shorten or filter out the example."
-                )
-
-    def pack(self, shard: _Shard) -> Batch:
-        step = len(self.fields)
-        data = {
-            field.name: field.pack(shard.items[i::step], shard.indices, self.batch)
-            for i, field in enumerate(self.fields)
-        }
-        return Batch(data, np.arange(self.batch) < len(shard.indices))
-
-    def release(self, waiting: list[list[_Shard]]) -> Iterator[Batch]:
-        for field in self.ragged:
-            if field.dtype is None:
-                field.dtype = field.guess
+    def release() -> Iterator[Batch]:
+        for field in source.fields:
+            field.finalise()
         while waiting:
-            shards = list(map(self.pack, waiting.pop(0)))
-            yield (
-                jax.tree.map(lambda *parts: np.stack(parts), *shards) if self.shards else shards[0]
-            )
+            owners = waiting.popleft()
+            masks = np.arange(batch) < np.bincount(owners, minlength=shards or 1)[:, None]
+            parts = list(map(Batch, source.pack(owners, batch, shards or 1), masks))
+            yield jax.tree.map(lambda *xs: np.stack(xs), *parts) if shards else parts[0]
 
-    def run(self, examples: Iterable[Any]) -> Iterator[Batch]:
-        waiting: list[list[_Shard]] = []
-        for group in self.groups(examples):
-            waiting.append(group)
-            if group[0].indices[-1] >= _LOOKAHEAD or all(f.dtype is not None for f in self.ragged):
-                yield from self.release(waiting)
-        yield from self.release(waiting)
+    count = 0
+    for owners in source.groups(batch, shards or 1):
+        waiting.append(owners)
+        count += len(owners)
+        if count > _LOOKAHEAD or all(field.dtype is not None for field in ragged):
+            yield from release()
+    yield from release()
 
 
-def _ragged_field(name: Any, capacity: Any) -> RaggedField:
+def _ragged_field(name: Any, capacity: Any) -> Field:
     given = capacity if isinstance(capacity, list | tuple) and capacity else [capacity]
     checks.check_levels(len(given), f"The number of levels in capacity[{name!r}]")
-    sizes = tuple(checks.as_size(size, f"capacity[{name!r}]") for size in given)
-    return (NestedField if len(sizes) > 1 else RaggedField)(name, sizes)
+    return Field(name, tuple(checks.as_size(size, f"capacity[{name!r}]") for size in given))
 
 
 def batches(
-    examples: Iterable[Mapping[Any, Any]],
+    examples: Iterable[Any] | _Table,
     *,
     capacity: Mapping[Any, int | Sequence[int]],
     num_sequences: int,
@@ -160,7 +81,10 @@ def batches(
     example is dropped or cut.
 
     Args:
-        examples: Any iterable of dicts with the same fields, each of one dtype and trailing shape.
+        examples: Any iterable of dicts with the same fields, each of one trailing shape. Or a
+            table, whose columns are the fields: an Arrow table, stream, dataset or `ParquetFile`,
+            a pandas or polars frame, a Hugging Face dataset, or an iterable of tables. A table
+            gives the batches that its rows would, over ten times as fast.
         capacity: The slots for each ragged field; for a nested one, a number for each level.
         num_sequences: The rows of a batch.
         num_shards: Gives every leaf a leading shard axis, for `shard_map(jax.vmap(f))`. Sizes are
@@ -180,4 +104,4 @@ def batches(
         )
     ragged = [_ragged_field(*item) for item in capacity.items()]
     shards = None if num_shards is None else checks.as_size(num_shards, "num_shards", minimum=1)
-    return _Packer(ragged, checks.as_size(num_sequences, "num_sequences", 1), shards).run(examples)
+    return _pack(examples, ragged, checks.as_size(num_sequences, "num_sequences", 1), shards)

@@ -1,12 +1,13 @@
-"""A batch on the host, in the form that every converter shares: flat values and lengths."""
+"""A batch on the host, in the form that every converter shares: flat values and offsets."""
 
 import importlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxseq._base import checks, coerce
+from jaxseq._base import coerce, dtypes, host_arrays
+from jaxseq._core import host_indexing
 from jaxseq._core.ragged import Ragged, unpack
 
 
@@ -36,32 +37,61 @@ def padded(values: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-def assemble(values: np.ndarray, lengths: Sequence[Any]) -> Ragged[Any]:
-    """An exact fit for flat values and the lengths of each level, outermost first."""
-    result: Ragged[Any] = Ragged(coerce.as_array(values, "The data"), offsets_of(lengths[-1]))
-    for level in reversed(lengths[:-1]):
-        result = Ragged(result, offsets_of(level))
-    return result
+def common_dtype(found: Iterable[np.dtype]) -> np.dtype:
+    """The JAX dtype for data that came in several."""
+    return dtypes.canonical(dtypes.promote(*map(dtypes.canonical, found)))
 
 
-def disassemble(r: Ragged[Any], op: str) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A copy of the flat values and the offsets of each level, with every tail cut off."""
-    values, levels = unpack(r, "r")
+class Column(NamedTuple):
+    """Sequences with no tail, or with no levels plain rows, in the dtype that they came in."""
 
-    def on_host(leaf: Any) -> np.ndarray:
-        if (array := checks.concrete(leaf)) is None:
-            raise TypeError(
-                f"{op} runs on the host, but r is traced. Call it outside jit and vmap."
-            )
-        return array
+    values: np.ndarray
+    levels: list[np.ndarray]
+    """The offsets of each level, outermost first."""
 
-    trimmed, count = [], len(r)
-    for offsets in map(on_host, levels):
-        trimmed.append(offsets[: count + 1].copy())
-        count = offsets[count]
-    return np.array(on_host(values)[:count]), trimmed
+    @property
+    def rows(self) -> int:
+        return len(self.levels[0]) - 1 if self.levels else len(self.values)
+
+    def take(self, index: slice | np.ndarray) -> "Column":
+        slots, levels = host_indexing.locate(self.levels, index)
+        return Column(self.values[slots], levels)
+
+
+def column(values: np.ndarray, lengths: Sequence[Any]) -> Column:
+    """From flat values and the lengths of each level, outermost first."""
+    return Column(values, list(map(offsets_of, lengths)))
+
+
+def refuse_nulls(
+    name: str, nulls: np.ndarray, levels: Sequence[np.ndarray], first: int = 0
+) -> None:
+    """Refuses any flat element that `nulls` flags. The outermost rows count from `first`."""
+    if not nulls.any():
+        return
+    slot, places = int(np.unravel_index(nulls.argmax(), nulls.shape)[0]), []
+    for offsets in reversed(levels):
+        owner = int(offsets.searchsorted(slot, "right")) - 1
+        places.append(f"{'sequence' if places else 'element'} {slot - offsets[owner]}")
+        slot = owner
+    places.append(f"{'sequence' if places else 'row'} {first + slot}")
+    host_arrays.refuse_nulls(name, np.count_nonzero(nulls), " of ".join(places))
+
+
+def assemble(data: Column, name: str) -> Ragged[Any]:
+    """An exact fit."""
+    result: Any = coerce.as_array(data.values, name)
+    for offsets in reversed(data.levels):
+        result = Ragged(result, offsets)
+    return cast(Ragged[Any], result)
+
+
+def disassemble(r: Ragged[Any], op: str) -> Column:
+    """A copy of the batch, with every tail cut off."""
+    return Column(*host_indexing.trimmed(*unpack(r, "r"), op))
 
 
 def without_bfloat16(values: np.ndarray) -> np.ndarray:
     """Widens, exactly, the float types that only JAX has."""
-    return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
+    is_standard = np.issubdtype(values.dtype, np.number) or values.dtype == bool
+    return values if is_standard else values.astype(np.float32)

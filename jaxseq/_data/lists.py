@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, host_arrays, narrowing
+from jaxseq._base.host_arrays import is_null_list
+from jaxseq._core import host_indexing
 from jaxseq._core.ragged import Ragged
 from jaxseq._data import host
 
@@ -16,30 +18,28 @@ from jaxseq._data import host
 def _items(x: Any, name: str) -> list[Any]:
     if isinstance(x, str | bytes | dict) or not np.iterable(x):
         raise TypeError(f"{name} must be a list of sequences, got {checks.describe(x)}.")
+    host_arrays.refuse_masked(x, name)
     return list(x)
 
 
 def flatten_outer(seqs: Any, levels: int, name: str) -> tuple[list[Any], list[list[int]]]:
     """The innermost sequences of a nested list, and the lengths of the levels above them."""
     items, lengths = _items(seqs, name), []
-    coerce.leaf_types(items, name)
+    host_arrays.leaf_types(items, name)
     for _ in range(levels - 1):
-        groups = [_items(item, f"Each item of {name}") for item in items]
+        groups = [[] if is_null_list(x) else _items(x, f"Each item of {name}") for x in items]
         lengths.append(list(map(len, groups)))
         items = list(itertools.chain.from_iterable(groups))
-    return items, lengths
+    return [[] if is_null_list(x) else x for x in items], lengths
 
 
 def _as_sequence(item: Any, i: int) -> np.ndarray:
     try:
-        array = coerce.as_numpy(item, f"Sequence {i} of seqs")
-    except TypeError as error:
-        if isinstance(error.__cause__, ValueError):
-            raise ValueError(
-                f"The elements of sequence {i} of seqs differ in shape. "
-                "For nested data pass levels=."
-            ) from error
-        raise
+        array = host_arrays.as_numpy(item, f"sequence {i}", "seqs")
+    except host_arrays.UnevenError as error:
+        raise ValueError(
+            f"The elements of sequence {i} of seqs differ in shape. For nested data pass levels=."
+        ) from error
     if array.ndim == 0:
         raise ValueError(f"seqs must be a list of sequences, but item {i} is the scalar {item!r}.")
     return array
@@ -49,7 +49,7 @@ def _join(items: Sequence[Any], dtype: DTypeLike | None) -> tuple[np.ndarray, li
     arrays = [_as_sequence(item, i) for i, item in enumerate(items)]
     # An empty list says nothing about dtype or shape; an empty array does, if nothing else does.
     telling = [i for i, array in enumerate(arrays) if len(array)]
-    telling = telling or [i for i, item in enumerate(items) if hasattr(item, "dtype")]
+    telling = telling or [i for i, item in enumerate(items) if host_arrays.has_dtype(item)]
     row = max((arrays[i].shape[1:] for i in telling), key=len, default=())
     for i in telling:
         if len(arrays[i]) and arrays[i].shape[1:] != arrays[telling[0]].shape[1:]:
@@ -57,15 +57,14 @@ def _join(items: Sequence[Any], dtype: DTypeLike | None) -> tuple[np.ndarray, li
                 f"Sequence {i} of seqs has trailing shape {arrays[i].shape[1:]}, but sequence "
                 f"{telling[0]} has {arrays[telling[0]].shape[1:]}. For nested data pass levels=."
             )
-    found = {arrays[i].dtype for i in telling}
-    if dtype is None:
-        dtype = dtypes.promote(*map(dtypes.canonical, found)) if found else float
-    target = dtypes.canonical(dtype)
+    found = {arrays[i].dtype for i in telling} or {np.dtype(float)}
+    target = host.common_dtype(found) if dtype is None else narrowing.as_dtype(dtype)
     parts = [array for array in arrays if len(array)] or [np.zeros((0, *row), target)]
     checks.check_size(sum(map(len, parts)), "The number of elements in seqs")
-    if len(found) > 1:
-        parts = [coerce.cast_exactly(part, target, "seqs") for part in parts]
-    return coerce.cast_exactly(np.concatenate(parts), target, "seqs"), list(map(len, arrays))
+    parts = parts if len(found) > 1 else [np.concatenate(parts)]
+    kept = np.concatenate([narrowing.cast_exactly(part, target, "seqs") for part in parts])
+    narrowing.warn_if_blurred([*host_arrays.integers_among(items, kept), *parts], target, "seqs")
+    return kept, list(map(len, arrays))
 
 
 @overload
@@ -108,11 +107,13 @@ def from_list(
     Fix `capacity` and `num_sequences` to give all batches one shape, and so one compilation.
 
     Args:
-        seqs: B sequences, each `[length, ...]`; or lists of them, `levels` deep.
+        seqs: B sequences, each `[length, ...]`; or lists of them, `levels` deep. None is an
+            empty sequence, but a null or masked element an error.
         capacity: N; with several levels one number for each, outermost first. Defaults to an
             exact fit. The tail is zero.
         num_sequences: Adds empty sequences up to this number.
-        dtype: Defaults to the common dtype. Values that it cannot hold are refused.
+        dtype: Defaults to the common dtype. Values that it cannot hold are refused, and an integer
+            that it rounds gets a warning.
         levels: The number of ragged axes, at most 32.
 
     Example:
@@ -146,8 +147,4 @@ def to_list(r: Ragged[Any]) -> list[Any]:
         >>> js.to_list(js.from_list([[1, 2], [3]]))
         [array([1, 2], dtype=int32), array([3], dtype=int32)]
     """
-    values, levels = host.disassemble(r, "to_list")
-    items: Any = values
-    for offsets in reversed(levels):
-        items = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
-    return list(items)
+    return host_indexing.as_lists(*host.disassemble(r, "to_list"))

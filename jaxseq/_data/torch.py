@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseq._base import checks, coerce
+from jaxseq._base import checks
+from jaxseq._base.host_arrays import from_tensor
 from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged
 from jaxseq._data import host
+from jaxseq._data.lists import from_list
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,13 +18,12 @@ if TYPE_CHECKING:
 
 def _from_packed(packed: Any) -> Ragged:
     """A `PackedSequence` is time-major, with its sequences from the longest to the shortest."""
-    data, widths, _, ranks = map(coerce.from_tensor, packed)
+    data, widths, _, ranks = map(from_tensor, packed)
     ranks = np.arange(widths[0]) if ranks is None else ranks
     lengths = np.searchsorted(-widths, -ranks)
     times = np.arange(len(data)) - np.repeat(host.offsets_of(lengths)[:-1], lengths)
-    return host.assemble(
-        data[host.offsets_of(widths)[times] + np.repeat(ranks, lengths)], [lengths]
-    )
+    slots = host.offsets_of(widths)[times] + np.repeat(ranks, lengths)
+    return host.assemble(host.column(data[slots], [lengths]), "t")
 
 
 def _from_jagged(t: Any) -> Ragged:
@@ -30,15 +31,15 @@ def _from_jagged(t: Any) -> Ragged:
         raise ValueError(
             f"The ragged axis of t must be axis 1, got shape {t.shape}. Transpose it back."
         )
-    values, offsets, lengths = map(coerce.from_tensor, (t.values(), t.offsets(), t.lengths()))
+    values, offsets, lengths = map(from_tensor, (t.values(), t.offsets(), t.lengths()))
     lengths = np.diff(offsets) if lengths is None else lengths  # Given only if there are holes.
     packed = host.offsets_of(lengths)
     slots = np.arange(packed[-1]) + np.repeat(offsets[: len(lengths)] - packed[:-1], lengths)
-    return host.assemble(values[slots], [lengths])
+    return host.assemble(host.column(values[slots], [lengths]), "t")
 
 
 def from_torch(t: Any) -> Ragged:
-    """Converts a jagged nested tensor, or a `PackedSequence` in its original order.
+    """Converts a nested tensor of either layout, or a `PackedSequence` in its original order.
 
     Runs on the host, and does not carry gradients.
 
@@ -53,9 +54,11 @@ def from_torch(t: Any) -> Ragged:
         return _from_packed(t)
     if isinstance(t, torch.Tensor) and t.layout == torch.jagged:
         return _from_jagged(t)
+    if isinstance(t, torch.Tensor) and t.is_nested:
+        return from_list(t.unbind())
     raise TypeError(
-        f"t must be a nested tensor with layout=torch.jagged or a PackedSequence, got "
-        f"{checks.describe(t)}. For a padded tensor use from_padded, and for a list from_list."
+        f"t must be a nested tensor or a PackedSequence, got {checks.describe(t)}. "
+        "For a padded tensor use from_padded, and for a list from_list."
     )
 
 

@@ -3,16 +3,22 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import iota
+from jaxseq._base.indexing import iota, where_rows
 from jaxseq._base.transforms import jit
+from jaxseq._core import nesting, unpacking
+from jaxseq._core.concrete import host_values
+from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels import gather_scatter
+from jaxseq._kernels import offsets as offset_math
 
 _WRITES: dict[str, Callable[[Array, Array, Array], Array]] = {
     "set": gather_scatter.scatter_last,
@@ -33,7 +39,7 @@ def _places(index: Array, run: int) -> Array:
     return (index.reshape(-1, 1) + iota(run)[None]).reshape(_run_shape(index.shape, run))
 
 
-def _check_runs(index: Array, size: int, run: int, name: str, fix: str) -> None:
+def _check_runs(index: Array | np.ndarray, size: int, run: int, name: str, fix: str) -> None:
     runs = f" and each run takes {run}" if run > 1 else ""
     checks.check_range(index, size - run + 1, name, f"The axis has {size} slices{runs}. {fix}")
 
@@ -50,32 +56,64 @@ def _gather(x: Array, index: Array, fill: Array, axis: int, run: int) -> Array:
     return _along(axis, lambda x: gather_scatter.gather(x, _places(index, run), fill), x)
 
 
+@nesting.per_slot
+def _gather_slots(index: Array, offsets: Array, x: Array, fill: Array, *, run: int) -> Array:
+    index = index[:, None] if run > 1 and index.ndim == 1 else index
+    return where_rows(offset_math.used(offsets, len(index)), _gather(x, index, fill, 0, run))
+
+
+@overload
+def gather(
+    x: Values, index: Ragged[V], *, axis: int = 0, run: int = 1, fill: Values | None = None
+) -> Ragged[V]: ...
+@overload
 def gather(
     x: Values, index: Values, *, axis: int = 0, run: int = 1, fill: Values | None = None
-) -> Array:
+) -> Array: ...
+def gather(
+    x: Values,
+    index: Values | Ragged[Any],
+    *,
+    axis: int = 0,
+    run: int = 1,
+    fill: Values | None = None,
+) -> Array | Ragged[Any]:
     """Reads `run` consecutive slices of `x` at each index. The transpose of an adding `spread`.
 
     Args:
         x: Any array.
-        index: Integers of any shape. Negative ones do not wrap.
-        axis: The axis of `x` to index.
+        index: Integers of any shape, or a `Ragged` of them. Negative ones do not wrap.
+        axis: The axis of `x` to index; 0 for a `Ragged` index.
         run: How many consecutive slices each index reads.
         fill: A scalar for places out of range. Without it they are an error or, when traced, NaN.
 
     Returns:
-        `x` with `axis` replaced by `index.shape`, whose last extent is multiplied by `run`.
+        `x` with `axis` replaced by `index.shape`, whose last extent is multiplied by `run`. A
+        `Ragged` index gives a `Ragged` with its offsets, where a run of each scalar is a new axis.
 
     Example:
         >>> js.gather(jnp.array([10, 11, 12, 13]), [2, 0, 3], run=2, fill=-1)
         Array([12, 13, 10, 11, 13, -1], dtype=int32)
+        >>> js.gather(jnp.array([10, 11, 12, 13]), js.from_list([[3, 0], [1]]))
+        Ragged([[13, 10], [11]], dtype=int32, capacity=3)
     """
-    x, index = coerce.as_array(x, "x"), coerce.as_indices(index, "index")
+    x = coerce.as_array(x, "x")
     axis, run = checks.as_axis(axis, x.ndim, "x"), checks.as_size(run, "run", minimum=1)
-    checks.check_size(index.size * run, "index.size * run")
-    if fill is None:
-        _check_runs(index, x.shape[axis], run, "index", "Pass fill= to allow that.")
+    ids: Any
+    ids, levels = unpack(index, "index") if isinstance(index, Ragged) else (index, ())
+    if levels and axis:
+        raise ValueError(f"A Ragged index reads axis 0, got axis={axis}. Use jnp.moveaxis on x.")
+    places = (
+        unpacking.as_places(ids, levels, "index") if levels else coerce.as_indices(ids, "index")
+    )
+    checks.check_size(places.size * run, "index.size * run")
+    in_use = host_values(places, levels) if levels else places
+    if fill is None and in_use is not None:
+        _check_runs(in_use, x.shape[axis], run, "index", "Pass fill= to allow that.")
     fill = coerce.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
-    return _gather(x, index, fill, axis, run)
+    if levels:
+        return _gather_slots(places, levels, x, fill, run=run)
+    return _gather(x, places, fill, axis, run)
 
 
 @jit(4, 5, 6)

@@ -1,4 +1,7 @@
-"""A convolution that stops at the ends of each sequence, with no `[N, K, D]` array."""
+"""A convolution that stops at the ends of each sequence, with no `[N, K, D]` array.
+
+It never calls `lax.conv`, whose transforms on a GPU may spread a NaN to distant slots.
+"""
 
 from typing import Any
 
@@ -7,29 +10,30 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._base import platform
-from jaxseq._base.indexing import from_blocks, pad_rows, where_rows
-from jaxseq._kernels import neighbours
+from jaxseq._kernels import neighbours, patches
 from jaxseq._kernels.cpu import convolution as cpu
+from jaxseq._kernels.gather_scatter import gather
+from jaxseq._kernels.neighbours import Reach, Window
 
-_TAPS = 8  # In each product. Their inputs are stored side by side.
+_TAPS = 8  # In each product, times the stride: their inputs take 8 times the room of `x`.
 
 
-@platform.transparent_kernel(cpu=cpu.tap_by_tap)
-def convolve(x: Array, kernel: Array, reach: neighbours.Reach, start: int, precision: Any) -> Array:
-    """`out[t] = sum(x[t + start + j] @ kernel[j])`. Each tap reads a contiguous slice of `x`."""
-
-    def shifted(x: Array, step: int) -> Array:
-        moved = pad_rows(x, -step, step) if abs(step) < len(x) else jnp.zeros_like(x)
-        return where_rows(neighbours.at(reach, step) >= 0, moved)
+@platform.transparent_kernel(cpu=cpu.block_by_block)
+def convolve(x: Array, kernel: Array, reach: Reach, window: Window, precision: Any) -> Array:
+    """`[N, G * D]` by a kernel `[K, D, G, F]` to a row `[G * F]` for each window."""
 
     def add_taps(x: Array, total: Array, taps: Array, first: int) -> Any:
-        inputs = jnp.concatenate([shifted(x, first + j) for j in range(len(taps))], 1)
-        total += jnp.dot(inputs, from_blocks(taps), precision=precision)
+        steps = window.steps[first : first + len(taps)]
+        if window.keeps_lengths:
+            inputs = jnp.stack([neighbours.shifted(x, reach, step) for step in steps.tolist()], 1)
+        else:
+            inputs = gather(x, neighbours.at(reach, steps), repeats=len(steps))
+        total += patches.product(inputs, taps, precision)
         # Each product waits for the one before, in the gradient too, so they share one buffer.
-        return lax.optimization_barrier((x, total)) if len(kernel) > _TAPS else (x, total)
+        return lax.optimization_barrier((x, total)) if len(kernel) > at_once else (x, total)
 
-    total = jnp.zeros((len(x), kernel.shape[2]), x.dtype)
-    for j in range(0, len(kernel), _TAPS):
-        step = jax.checkpoint(add_taps, static_argnums=3)
-        x, total = step(x, total, kernel[j : j + _TAPS], start + j)
+    at_once = _TAPS * window.stride
+    total = jnp.zeros((len(reach.slot), kernel.shape[2] * kernel.shape[3]), x.dtype)
+    for j in range(0, len(kernel), at_once):
+        x, total = jax.checkpoint(add_taps, static_argnums=3)(x, total, kernel[j : j + at_once], j)
     return total

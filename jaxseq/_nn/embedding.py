@@ -8,6 +8,7 @@ from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import mapped_like, where_rows, within
 from jaxseq._core import nesting, unpacking
+from jaxseq._core.concrete import host_values
 from jaxseq._core.ragged import Ragged, V, unpack_together
 from jaxseq._kernels import bag
 from jaxseq._kernels import offsets as offset_math
@@ -82,9 +83,9 @@ def embedding_bag(
     (index, *factors), levels = unpack_together(given, ["ids", "weights"][: len(given)])
     if factors and factors[0].ndim != 1:
         raise ValueError(f"weights must be one number per id, got shape {factors[0].shape}.")
-    index = coerce.as_indices(index, "ids", ndim=1)
+    index = unpacking.as_places(index, levels, "ids", ndim=1)
     padding = None if padding_idx is None else checks.as_int32(padding_idx, "padding_idx")
-    host = unpacking.host_values(index, levels)
+    host = host_values(index, levels)
     if host is not None:
         host = host if padding is None else host[host != padding]
         checks.check_range(host, len(table), "ids", "Mark ids to ignore with padding_idx=.")

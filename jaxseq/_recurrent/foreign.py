@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +12,9 @@ from jaxseq._base import checks, coerce
 
 Weights = tuple[Array, Array, Array | None, Array | None]
 _TORCH_KEY = re.compile(r"(weight|bias)_(ih|hh)_l(\d+)(_reverse)?")
+_DERIVED_KEY = re.compile(
+    r"(parametrizations\.)?(?P<name>(weight|bias)_(ih|hh)(?P<suffix>(_l\d+(_reverse)?)?+))[._].+"
+)
 
 
 def _as_weight(x: Any, name: str, shape: Sequence[int | str]) -> Array:
@@ -37,16 +41,14 @@ def _entry(mapping: Any, key: str, name: str) -> Any:
     return mapping[key]
 
 
-def _swap_first_gates(x: Array | None) -> Any:
-    """From the gate order r, z, n of torch and Flax to z, r, n."""
-    if x is None:
-        return None
-    r, z, n = jnp.split(x, 3, axis=-1)
-    return jnp.concatenate([z, r, n], axis=-1)
+def _reordered(weights: Weights, theirs: str, ours: str) -> Weights:
+    """Moves the gates, each named by a letter, from one order to another."""
 
+    def reorder(x: Array) -> Array:
+        gates = dict(zip(theirs, jnp.split(x, len(theirs), axis=-1), strict=True))
+        return jnp.concatenate([gates[gate] for gate in ours], axis=-1)
 
-def _in_gru_order(weights: Weights) -> Weights:
-    return tuple(map(_swap_first_gates, weights))
+    return cast(Weights, jax.tree.map(reorder, weights))
 
 
 def from_gates(kernels: Any, recurrent: Any, biases: Any, recurrent_biases: Any) -> Weights:
@@ -71,6 +73,7 @@ def from_gates(kernels: Any, recurrent: Any, biases: Any, recurrent_biases: Any)
 def torch_layout(state_dict: Any) -> tuple[int, int, bool]:
     """The number of gates and of layers in a torch module, and whether it is bidirectional."""
     _refuse_projections(state_dict)
+    _refuse_derived(state_dict)
     rows, size = _as_weight(
         _entry(state_dict, "weight_hh_l0", "state_dict"), "weight_hh_l0", ("G*H", "H")
     ).shape
@@ -93,9 +96,28 @@ def _refuse_projections(state_dict: Any) -> None:
         raise ValueError("state_dict has weight_hr entries: torch's proj_size is not supported.")
 
 
+def _refuse_derived(state_dict: Any, suffix: str | None = None) -> None:
+    """Refuses weights, of any layer or of those with `suffix`, that torch computes from others."""
+    if not isinstance(state_dict, Mapping):
+        return
+    keys = [
+        match[0]
+        for match in map(_DERIVED_KEY.fullmatch, map(str, state_dict))
+        if match and match["name"] not in state_dict and suffix in (None, match["suffix"])
+    ]
+    if keys:
+        raise ValueError(
+            f"state_dict has {keys} in place of plain weights, from a parametrization, pruning or "
+            "weight_norm. Make them plain first, with torch's remove_parametrizations, "
+            "prune.remove or remove_weight_norm."
+        )
+
+
 def from_torch(state_dict: Any, gates: int, layer: int, reverse: bool) -> Weights:
     _refuse_projections(state_dict)
     suffix = f"_l{checks.as_size(layer, 'layer')}{'_reverse' if reverse else ''}"
+    _refuse_derived(state_dict, suffix)
+    _refuse_derived(state_dict, "")
     if suffix == "_l0" and isinstance(state_dict, Mapping) and "weight_hh" in state_dict:
         suffix = ""  # A GRUCell or LSTMCell.
 
@@ -108,66 +130,67 @@ def from_torch(state_dict: Any, gates: int, layer: int, reverse: bool) -> Weight
     has_bias = any(str(key).startswith("bias_") for key in state_dict)
     biases = (get("bias_ih", width), get("bias_hh", width)) if has_bias else (None, None)
     weights = kernel, recurrent, biases[0], biases[1]
-    return _in_gru_order(weights) if gates == 3 else weights
+    return _reordered(weights, "rzn", "zrn") if gates == 3 else weights
 
 
-def from_keras(kernel: Any, recurrent: Any, bias: Any, reset_after: bool) -> Weights:
-    size = len(_as_weight(recurrent, "recurrent_kernel", ("H", "3H")))
+def from_keras(kernel: Any, recurrent: Any, bias: Any, gates: int, two_biases: bool) -> Weights:
+    size = len(_as_weight(recurrent, "recurrent_kernel", ("H", f"{gates}H")))
     kernels = (
-        _as_weight(kernel, "kernel", ("I", 3 * size)),
-        _as_weight(recurrent, "recurrent_kernel", (size, 3 * size)),
+        _as_weight(kernel, "kernel", ("I", gates * size)),
+        _as_weight(recurrent, "recurrent_kernel", (size, gates * size)),
     )
     if bias is None:
         return *kernels, None, None
-    if reset_after:
-        both = _as_weight(bias, "bias, with reset_after=True,", (2, 3 * size))
+    name = f"bias, with reset_after={two_biases}," if gates == 3 else "bias"
+    if two_biases:
+        both = _as_weight(bias, name, (2, gates * size))
         return *kernels, both[0], both[1]
-    return *kernels, _as_weight(bias, "bias, with reset_after=False,", (3 * size,)), None
+    return *kernels, _as_weight(bias, name, (gates * size,)), None
 
 
-def from_onnx(kernel: Any, recurrent: Any, bias: Any, direction: int) -> Weights:
-    directions, _, size = _as_weight(recurrent, "R", ("directions", "3H", "H")).shape
+def from_onnx(kernel: Any, recurrent: Any, bias: Any, gates: int, direction: int) -> Weights:
+    directions, _, size = _as_weight(recurrent, "R", ("directions", f"{gates}H", "H")).shape
     if not 0 <= checks.as_int(direction, "direction_index") < directions:
         raise ValueError(f"direction_index is {direction}, but R has {directions} directions.")
-    kernels = (
-        _as_weight(kernel, "W", (directions, 3 * size, "I"))[direction].T,
-        _as_weight(recurrent, "R", (directions, 3 * size, size))[direction].T,
+    width = gates * size
+    both = None if bias is None else _as_weight(bias, "B", (directions, 2 * width))[direction]
+    weights = (
+        _as_weight(kernel, "W", (directions, width, "I"))[direction].T,
+        _as_weight(recurrent, "R", (directions, width, size))[direction].T,
+        None if both is None else both[:width],
+        None if both is None else both[width:],
     )
-    if bias is None:
-        return *kernels, None, None
-    both = _as_weight(bias, "B", (directions, 6 * size))[direction]
-    return *kernels, both[: 3 * size], both[3 * size :]
+    return weights if gates == 3 else _reordered(weights, "iofg", "ifgo")
 
 
-def from_flax(params: Any) -> Weights:
+def from_flax(params: Any, gates: int) -> Weights:
     def get(layer: str, key: str, *shape: int | str) -> Array:
         name = f"params[{layer!r}]"
         return _as_weight(
             _entry(_entry(params, layer, "params"), key, name), f"{name}[{key!r}]", shape
         )
 
-    if isinstance(params, Mapping) and {"dense_i", "dense_h"} & set(params):  # NNX.
-        size = len(get("dense_h", "kernel", "H", "3H"))
-        kernel, recurrent = (
-            get("dense_i", "kernel", "I", 3 * size),
-            get("dense_h", "kernel", size, 3 * size),
-        )
-        first, second = (
-            None if params[layer].get("bias") is None else get(layer, "bias", 3 * size)
-            for layer in ("dense_i", "dense_h")
-        )
-        return _in_gru_order((kernel, recurrent, first, second))
+    layers = set(params) if isinstance(params, Mapping) else set()
+    if layers & {"dense_i", "dense_h"}:  # NNX, with the gates fused.
+        size = len(get("dense_h", "kernel", "H", f"{gates}H"))
+        sides, width = (["dense_i"], ["dense_h"]), gates * size
+    else:
+        names = "zrn" if gates == 3 else "ifgo"
+        sides = [f"i{x}" + "_" * (f"i{x}_" in layers) for x in names], [f"h{x}" for x in names]
+        size = width = get(sides[0][0], "kernel", "I", "H").shape[1]
+    inputs = len(get(sides[0][0], "kernel", "I", width))
 
-    inputs, size = get("iz", "kernel", "I", "H").shape
+    def kernel(side: list[str], rows: int) -> Array:
+        return jnp.concatenate([get(layer, "kernel", rows, width) for layer in side], axis=-1)
 
-    def join(side: str, key: str, *shape: int) -> Array:
-        return jnp.concatenate([get(side + gate, key, *shape) for gate in "zrn"], axis=-1)
+    def bias(side: list[str]) -> Array | None:
+        """Flax gives some gates none."""
+        found = {x: get(x, "bias", width) for x in side if params[x].get("bias") is not None}
+        if not found:
+            return None
+        zeros = jnp.zeros_like(next(iter(found.values())))
+        return jnp.concatenate([found.get(layer, zeros) for layer in side])
 
-    # Of the recurrent layers only the candidate's has a bias.
-    recurrent_bias = jnp.pad(get("hn", "bias", size), (2 * size, 0))
-    return (
-        join("i", "kernel", inputs, size),
-        join("h", "kernel", size, size),
-        join("i", "bias", size),
-        recurrent_bias,
-    )
+    weights = kernel(sides[0], inputs), kernel(sides[1], size), bias(sides[0]), bias(sides[1])
+    is_fused_gru = gates == 3 and len(sides[0]) == 1
+    return _reordered(weights, "rzn", "zrn") if is_fused_gru else weights

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, coerce, dtypes, narrowing
 from jaxseq._recurrent import foreign, storage
 
 Activation = Callable[[Array], Array]
@@ -53,6 +53,7 @@ class CellParams:
         )
         if not dtypes.is_inexact(jnp.dtype(dtype)):
             raise TypeError(f"dtype must be a float type, got {jnp.dtype(dtype)}.")
+        dtype = narrowing.as_dtype(dtype)
         width, bound = cls.gates * size, size**-0.5
         shapes = [(inputs, width), (size, width), (width,), (width,)][: 4 if use_bias else 2]
         keys = zip(jax.random.split(key, 4), shapes, strict=False)
@@ -201,7 +202,7 @@ class GRUParams(CellParams):
             >>> js.GRUParams.from_keras(np.ones((3, 12)), np.ones((4, 12))).hidden_size
             4
         """
-        weights = foreign.from_keras(kernel, recurrent_kernel, bias, reset_after)
+        weights = foreign.from_keras(kernel, recurrent_kernel, bias, cls.gates, bool(reset_after))
         return cls(
             *weights,
             reset_after=bool(reset_after),
@@ -227,7 +228,7 @@ class GRUParams(CellParams):
             >>> js.GRUParams.from_onnx(np.ones((1, 12, 3)), np.ones((1, 12, 4))).reset_after
             False
         """
-        weights = foreign.from_onnx(W, R, B, direction_index)
+        weights = foreign.from_onnx(W, R, B, cls.gates, direction_index)
         return cls(
             *weights,
             reset_after=bool(linear_before_reset),
@@ -251,9 +252,8 @@ class GRUParams(CellParams):
             >>> js.GRUParams.from_flax(nnx.to_pure_dict(nnx.state(cell, nnx.Param))).hidden_size
             4
         """
-        return cls(
-            *foreign.from_flax(params), activation=activation, gate_activation=gate_activation
-        )
+        weights = foreign.from_flax(params, cls.gates)
+        return cls(*weights, activation=activation, gate_activation=gate_activation)
 
 
 @_register
@@ -315,6 +315,68 @@ class LSTMParams(CellParams):
             (3, 16)
         """
         weights = foreign.from_torch(state_dict, cls.gates, layer, reverse)
+        return cls(*weights, activation=activation, gate_activation=gate_activation)
+
+    @classmethod
+    def from_keras(
+        cls,
+        kernel: Any,
+        recurrent_kernel: Any,
+        bias: Any = None,
+        *,
+        activation: Activation = jnp.tanh,
+        gate_activation: Activation = jax.nn.sigmoid,
+    ) -> Self:
+        """From a Keras LSTM's `get_weights()`: `[I, 4H]`, `[H, 4H]` and `[4H]`.
+
+        Example:
+            >>> js.LSTMParams.from_keras(np.ones((3, 16)), np.ones((4, 16))).hidden_size
+            4
+        """
+        weights = foreign.from_keras(kernel, recurrent_kernel, bias, cls.gates, False)
+        return cls(*weights, activation=activation, gate_activation=gate_activation)
+
+    @classmethod
+    def from_onnx(
+        cls,
+        W: Any,
+        R: Any,
+        B: Any = None,
+        *,
+        direction_index: int = 0,
+        activation: Activation = jnp.tanh,
+        gate_activation: Activation = jax.nn.sigmoid,
+    ) -> Self:
+        """From an ONNX LSTM node's `[dirs, 4H, I]`, `[dirs, 4H, H]` and `[dirs, 8H]` weights.
+
+        The node must have no peepholes, `clip` or `input_forget`.
+
+        Example:
+            >>> js.LSTMParams.from_onnx(np.ones((1, 16, 3)), np.ones((1, 16, 4))).input_size
+            3
+        """
+        weights = foreign.from_onnx(W, R, B, cls.gates, direction_index)
+        return cls(*weights, activation=activation, gate_activation=gate_activation)
+
+    @classmethod
+    def from_flax(
+        cls,
+        params: Mapping[str, Any],
+        *,
+        activation: Activation = jnp.tanh,
+        gate_activation: Activation = jax.nn.sigmoid,
+    ) -> Self:
+        """From a linen LSTM cell's `variables["params"]`, or an NNX one's pure dict.
+
+        `LSTMCell` and `OptimizedLSTMCell` both work. Their carry is `(c, h)`, not `(h, c)`.
+
+        Example:
+            >>> from flax import nnx
+            >>> cell = nnx.LSTMCell(3, 4, rngs=nnx.Rngs(0))
+            >>> js.LSTMParams.from_flax(nnx.to_pure_dict(nnx.state(cell, nnx.Param))).hidden_size
+            4
+        """
+        weights = foreign.from_flax(params, cls.gates)
         return cls(*weights, activation=activation, gate_activation=gate_activation)
 
 

@@ -6,7 +6,7 @@ from typing import Any, overload
 import jax
 from jax import Array
 
-from jaxseq._base import checks, coerce
+from jaxseq._base import checks, coerce, host_arrays
 from jaxseq._base.transforms import PyTree, Tree
 from jaxseq._core import callables, unpacking
 from jaxseq._core.ragged import Ragged, nest_each
@@ -72,7 +72,7 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
             )
         return array
 
-    coerce.leaf_types(init, "init")
+    host_arrays.leaf_types(init, "init")
     init = jax.tree.map_with_path(as_carry, init)
     callables.initialise(f, init, values)
     cell, init, values = trace_cell(f, init, values, offsets)

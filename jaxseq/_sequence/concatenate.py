@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks
 from jaxseq._base.indexing import fold, iota
 from jaxseq._base.transforms import jit
 from jaxseq._core import unpacking
+from jaxseq._core.concrete import slots_in_use
 from jaxseq._core.levels import common_levels
 from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels import offsets as offset_math
@@ -21,41 +22,58 @@ def _any_invalid(xs: Sequence[Array], levels: Sequence[Levels]) -> Array:
     return ~fold(jnp.logical_and, list(map(validity.all_valid, levels, map(len, xs))))
 
 
-@jit()
-def _append(xs: Sequence[Array], levels: Sequence[Levels]) -> Ragged[Any]:
+@jit(2)
+def _append(xs: Sequence[Array], levels: Sequence[Levels], totals: tuple[int, ...]) -> Ragged[Any]:
     sizes = list(zip(*map(offset_math.capacities, levels, map(len, xs)), strict=True))
     joined = []
     for pieces in map(runs.side_by_side, zip(*levels, strict=True), sizes):
         starts, lengths = map(jnp.concatenate, zip(*pieces, strict=True))
         joined.append((starts, lengths))
     index, bad = iota(len(joined[0][0])), _any_invalid(xs, levels)
-    totals = [sum(level) for level in sizes]
     return nest(*runs.select(jnp.concatenate(xs), joined, index, totals, bad, repeats=1))
 
 
-@jit()
-def _interleave(xs: Sequence[Array], levels: Sequence[Levels], outer: Levels) -> Ragged[Any]:
-    x = jnp.concatenate(xs)
+@jit(3)
+def _interleave(
+    xs: Sequence[Array], levels: Sequence[Levels], outer: Levels, capacity: int
+) -> Ragged[Any]:
     pieces = runs.side_by_side(list(map(offset_math.innermost, levels)), list(map(len, xs)))
     starts, lengths = (jnp.stack(part, 1).reshape(-1) for part in zip(*pieces, strict=True))
-    values, offsets = runs.pack(x, (starts, lengths), len(x))
-    offsets = validity.invalidate(offsets[:: len(xs)], len(x), bad=_any_invalid(xs, levels))
+    values, offsets = runs.pack(jnp.concatenate(xs), (starts, lengths), capacity)
+    offsets = validity.invalidate(offsets[:: len(xs)], capacity, bad=_any_invalid(xs, levels))
     return nest(values, (*outer, offsets))
 
 
-def concatenate(rs: Sequence[Ragged[V]], *, axis: int) -> Ragged[V]:
-    """Joins batches. The result's capacity is the sum of theirs, and its dtype the common one.
+def _sizes(xs: Sequence[Array], levels: Sequence[Levels], given: Sequence[Any]) -> tuple[int, ...]:
+    """The capacities of as many inner levels as are `given`."""
+    capacities = zip(*map(offset_math.capacities, levels, map(len, xs)), strict=True)
+    in_use = zip(*map(slots_in_use, levels), strict=True)
+    sizes: list[int] = []
+    for theirs, counts, size in zip(
+        [*capacities][::-1], [*in_use][::-1], given[::-1], strict=False
+    ):
+        needed = None if None in counts else sum(counts)
+        sizes.insert(0, checks.fit(needed, sum(theirs) if size is None else size, "capacity"))
+    return tuple(sizes)
+
+
+def concatenate(
+    rs: Sequence[Ragged[V]], *, axis: int, capacity: int | Sequence[int] | None = None
+) -> Ragged[V]:
+    """Joins batches. The result's dtype is the common one.
 
     Args:
         rs: Batches of equal depth and trailing shape.
         axis: 0 appends the batches. 1 joins sequence `i` of each, at the innermost level.
+        capacity: The slots of the result; the sum of theirs by default. With a fixed one,
+            appending can be a loop's carry. For nested input, one number for each level.
 
     Example:
         >>> a, b = js.from_list([[1, 2], [3]]), js.from_list([[7], [8]])
         >>> js.concatenate([a, b], axis=1)
         Ragged([[1, 2, 7], [3, 8]], dtype=int32, capacity=5)
-        >>> js.concatenate([a, b], axis=0)
-        Ragged([[1, 2], [3], [7], [8]], dtype=int32, capacity=5)
+        >>> js.concatenate([a, b], axis=0, capacity=8)
+        Ragged([[1, 2], [3], [7], [8]], dtype=int32, capacity=8)
     """
     if not isinstance(rs, list | tuple):
         raise TypeError(f"rs must be a list of Ragged, got {checks.describe(rs)}.")
@@ -82,10 +100,16 @@ def concatenate(rs: Sequence[Ragged[V]], *, axis: int) -> Ragged[V]:
                 outer, theirs[:-1], batches, f"The outer levels of rs[0] and rs[{i}]"
             )
     checks.check_size(sum(map(len, xs)), "The sum of the capacities")
-    if len({x.dtype for x in xs}) > 1:
-        common = dtypes.promote(*xs)
-        for i, (x, theirs) in enumerate(zip(xs, levels, strict=True)):
-            if (host := unpacking.host_values(x, theirs)) is not None:
-                coerce.cast_exactly(host, common, f"rs[{i}]")
-        xs = tuple(x.astype(common) for x in xs)
-    return _interleave(xs, levels, outer) if axis else _append(xs, levels)
+    xs = unpacking.in_common_dtype(xs, levels, [f"rs[{i}]" for i in range(len(xs))])
+    if axis == 0:
+        return _append(xs, levels, _sizes(xs, levels, checks.per_level(capacity, len(levels[0]))))
+    if isinstance(capacity, list | tuple):
+        *kept, capacity = checks.per_level(capacity, len(levels[0]))
+        if any(
+            size not in (None, len(inner) - 1)
+            for size, inner in zip(kept, levels[0][1:], strict=True)
+        ):
+            raise ValueError(
+                f"axis=1 keeps the outer capacities, got {kept}. Use resize for those."
+            )
+    return _interleave(xs, levels, outer, *_sizes(xs, levels, [capacity]))

@@ -1,15 +1,18 @@
 """Cutting flat values into sequences: by lengths, by sorted ids or by keys."""
 
-from typing import Any, overload
+from collections.abc import Mapping
+from typing import Any, TypeVar, overload
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import any_set, put_rows, where_rows, within
-from jaxseq._base.transforms import jit
+from jaxseq._base.transforms import PyTree, jit
 from jaxseq._core.ragged import Ragged, V, as_values, nest, unpack
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, validity
@@ -18,6 +21,7 @@ from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.offsets import Levels
 from jaxseq._kernels.sort import with_places
 
+K = TypeVar("K")
 _offsets_from_lengths = jit(1)(validity.from_lengths)
 
 
@@ -99,27 +103,44 @@ def from_segment_ids(values: Values | Ragged[Any], ids: Values, num_sequences: i
     return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
 
 
-@jit(3)
-def _group_by(x: Array, levels: Levels, keys: Array, batch: int) -> Ragged[Any]:
+@jit(2)
+def _group_by(leaves: list[tuple[Array, Levels]], keys: Array, batch: int) -> list[Ragged[Any]]:
     keys = pinned(keys)
     offsets = _offsets_from_ids(keys, batch, False)
     ordered, origin = with_places(keys)
     order = where_rows(ordered < batch, origin, -1)
-    if not levels:
-        return Ragged.unchecked(gather(x, order, repeats=1), offsets)
-    sizes = offset_math.capacities(levels, len(x))
-    return Ragged.unchecked(nest(*runs.take(x, levels, order, sizes, repeats=1)), offsets)
+
+    def move(x: Array, levels: Levels) -> Any:
+        if not levels:
+            return gather(x, order, repeats=1)
+        sizes = offset_math.capacities(levels, len(x))
+        return nest(*runs.take(x, levels, order, sizes, repeats=1))
+
+    return [Ragged.unchecked(move(*leaf), offsets) for leaf in leaves]
+
+
+def _are_columns(values: Any, count: int) -> bool:
+    """Whether a list or tuple holds arrays to move alike, and not the `count` rows of one."""
+    shapes = {getattr(item, "shape", None) for item in values}
+    are_rows = len(values) == count and len(shapes) <= 1
+    nested = any(isinstance(item, Ragged | Mapping) for item in values)
+    return nested or (not are_rows and all(shapes))
 
 
 @overload
 def group_by(values: Ragged[V], keys: Values, num_sequences: int) -> Ragged[Ragged[V]]: ...
 @overload
-def group_by(values: Values, keys: Values, num_sequences: int) -> Ragged: ...
-def group_by(values: Values | Ragged[Any], keys: Values, num_sequences: int) -> Ragged[Any]:
+def group_by(values: ArrayLike | list[Any], keys: Values, num_sequences: int) -> Ragged: ...
+@overload
+def group_by(values: Mapping[K, Any], keys: Values, num_sequences: int) -> dict[K, Ragged[Any]]: ...
+@overload
+def group_by(values: PyTree, keys: Values, num_sequences: int) -> PyTree: ...
+def group_by(values: PyTree, keys: Values, num_sequences: int) -> PyTree:
     """Collects the values of each key into a sequence, keeping their order.
 
     Args:
-        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        values: `[N, ...]`, a `Ragged` of N sequences to nest, or a pytree of those. A list or
+            tuple of N arrays of one shape is one `[N, ...]` array.
         keys: `[N]`, in any order. The key `num_sequences` is left out.
         num_sequences: B.
 
@@ -127,6 +148,14 @@ def group_by(values: Values | Ragged[Any], keys: Values, num_sequences: int) -> 
         >>> js.group_by(jnp.array([10, 20, 30, 40]), [2, 0, 2, 3], 3)
         Ragged([[20], [], [10, 30]], dtype=int32, capacity=4)
     """
-    slots, keys, batch = _check_ids(values, keys, "keys", num_sequences)
-    flat, levels = unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ())
-    return _group_by(flat, levels, keys, batch)
+    ids = coerce.as_indices(keys, "keys", ndim=1)
+
+    def is_leaf(x: Any) -> bool:
+        return isinstance(x, Ragged) or (type(x) in (list, tuple) and not _are_columns(x, len(ids)))
+
+    given, structure = jax.tree.flatten(values, is_leaf)
+    leaves = []
+    for leaf in given or [values]:
+        slots, ids, batch = _check_ids(leaf, ids, "keys", num_sequences)
+        leaves.append(unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ()))
+    return jax.tree.unflatten(structure, _group_by(leaves, ids, batch))

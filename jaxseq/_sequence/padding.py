@@ -7,11 +7,20 @@ from jax import Array, lax
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import from_blocks, iota, where_rows
+from jaxseq._base.indexing import from_blocks, iota, where_rows, within
 from jaxseq._base.transforms import jit
 from jaxseq._core import unpacking
+from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged
 from jaxseq._kernels import runs, validity
+from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.gather_scatter import gather
+
+
+def _as_padded(x: Values) -> Array:
+    if isinstance(x, jax.Array | np.ndarray) and x.ndim > 1:
+        checks.check_size(x.shape[0] * x.shape[1], "B * T")
+    return coerce.as_array(x, "x")
 
 
 @jit(2)
@@ -33,9 +42,7 @@ def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> R
         >>> js.from_padded(jnp.array([[1, 2, 0], [3, 0, 0]]), [2, 1])
         Ragged([[1, 2], [3]], dtype=int32, capacity=6)
     """
-    if isinstance(x, jax.Array | np.ndarray) and x.ndim > 1:
-        checks.check_size(x.shape[0] * x.shape[1], "B * T")
-    x, counts = coerce.as_array(x, "x"), coerce.as_counts(lengths, "lengths")
+    x, counts = _as_padded(x), coerce.as_counts(lengths, "lengths")
     if x.ndim < 2 or len(x) != len(counts):
         raise ValueError(
             f"x must be [B, T, ...] with a row for each of the {len(counts)} lengths, "
@@ -49,33 +56,79 @@ def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> R
     return _from_padded(x, counts, size)
 
 
-@jit(3, 4)
-def _to_padded(x: Array, offsets: Array, fill: Array, length: int, truncate: bool) -> Array:
+@jit(2)
+def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
+    (batch, width), mask = mask.shape, pinned(mask)
+    keep = mask.astype(bool)
+    source, offsets = runs.compact(keep.ravel(), iota(batch + 1) * width, capacity)
+    if mask.dtype != bool:
+        strays = (mask != keep.astype(mask.dtype)).astype(np.float32).sum(1)
+        offsets = validity.invalidate(offsets, capacity, strays > 0)
+    return Ragged.unchecked(gather(from_blocks(x), source, repeats=1), offsets)
+
+
+def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged:
+    """Keeps the steps of each row that `mask` marks, so padding may be on either side, or inside.
+
+    Args:
+        x: `[B, T, ...]`. The padding may hold anything.
+        mask: `[B, T]`: true or 1 for a real step, and false or 0 for padding.
+        capacity: The slots of the result; `B * T` by default.
+
+    Example:
+        >>> js.from_mask(jnp.array([[0, 1, 2], [3, 0, 4]]), [[0, 1, 1], [1, 0, 1]])
+        Ragged([[1, 2], [3, 4]], dtype=int32, capacity=6)
+    """
+    x, mask = _as_padded(x), coerce.as_array(mask, "mask")
+    if mask.ndim != 2 or x.shape[:2] != mask.shape:
+        raise ValueError(f"x must be [B, T, ...] and mask [B, T], got {x.shape} and {mask.shape}.")
+    host = checks.concrete(mask)
+    if host is not None and len(strays := host[(host != 0) & (host != 1)]):
+        raise ValueError(
+            f"mask must hold only 0 and 1, got {strays[0]}. Compare it, as in mask != 0."
+        )
+    needed = None if host is None else np.count_nonzero(host)
+    return _from_mask(
+        x, mask, checks.fit(needed, mask.size if capacity is None else capacity, "capacity")
+    )
+
+
+@jit(3, 4, 5)
+def _to_padded(
+    x: Array, offsets: Array, fill: Array, length: int, truncate: bool, left: bool
+) -> Array:
     starts, lengths = runs.runs_of(offsets)
-    real = iota(length)[None] < lengths[:, None]
-    found = runs.read(x, jnp.where(real, starts[:, None] + iota(length)[None], -1), repeats=1)
+    places = iota(length)[None] - (jnp.maximum(length - lengths, 0)[:, None] if left else 0)
+    real = within(places, lengths[:, None])
+    found = runs.read(x, jnp.where(real, starts[:, None] + places, -1), repeats=1)
     whole = validity.is_readable(offsets, len(x)) & (truncate | (lengths <= length))
     return where_rows(whole, where_rows(real, found, fill), dtypes.missing(x.dtype))
 
 
 def to_padded(
-    r: Ragged, length: int | None = None, *, fill: Values = 0, truncate: bool = False
+    r: Ragged,
+    length: int | None = None,
+    *,
+    fill: Values = 0,
+    truncate: bool = False,
+    side: str = "right",
 ) -> Array:
-    """Pads each sequence on the right, `[N, ...]` to `[B, length, ...]`.
+    """Pads each sequence, `[N, ...]` to `[B, length, ...]`.
 
     Args:
         r: A batch that is not nested.
         length: Defaults to the longest sequence, which needs concrete offsets.
         fill: The padding: a scalar or one row.
-        truncate: Cut longer sequences. Otherwise they are an error or, when traced, a row of NaN.
-            For integers that row is 0, which may look like a valid label.
+        truncate: Cut the end off longer sequences. Otherwise they are an error or, when traced, a
+            row of NaN. For integers that row is 0, which may look like a valid label.
+        side: `"left"` pads in front. To cut there too, pass `r[:, -length:]`.
 
     Example:
         >>> js.to_padded(js.from_list([[1, 2], [], [3]]), fill=-1).tolist()
         [[1, 2], [-1, -1], [3, -1]]
     """
     values, offsets = unpacking.unpack_flat(r, "r", "to_padded")
-    lengths = unpacking.host_lengths([offsets])
+    lengths = host_lengths([offsets])
     longest = None if lengths is None else int(lengths.max(initial=0))
     width = checks.fit(longest if length is None else None, length, "length")
     if lengths is not None and longest is not None and longest > width and not truncate:
@@ -85,7 +138,8 @@ def to_padded(
         )
     checks.check_size(len(r) * width, "B * length")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
-    return _to_padded(values, offsets, fill, width, bool(truncate))
+    left = checks.as_choice(side, "side", ["left", "right"]) == "left"
+    return _to_padded(values, offsets, fill, width, bool(truncate), left)
 
 
 @jit(1)

@@ -1,6 +1,6 @@
 """Reading and writing at a list of places for each sequence."""
 
-from typing import Any
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,18 @@ from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import from_blocks, per_row, take_rows, where_rows, within
 from jaxseq._base.transforms import jit
-from jaxseq._core import unpacking
-from jaxseq._core.levels import common_levels
+from jaxseq._core import nesting, unpacking
+from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import Ragged, V, nest, unpack, unpack_together
 from jaxseq._kernels import gather_scatter, runs, validity
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.offsets import Levels
+
+
+def _read(x: Array, source: Array, repeats: int | None) -> Array:
+    if source.ndim > 1:
+        return jax.vmap(_read, (1, 1, None), 1)(x, source, repeats)
+    return runs.read(x, source, repeats=repeats)
 
 
 @jit()
@@ -26,61 +32,88 @@ def _take_along(x: Array, levels: Levels, places: Array, their_levels: Levels) -
     starts, lengths = (per_row(take_rows(part, ids), places.ndim) for part in runs.runs_of(offsets))
     source = jnp.where(within(places, lengths), starts + places, len(x))
     source = where_rows(offset_math.used(cuts, len(places)), source, -1)
-
-    def read(x: Array, source: Array) -> Array:
-        if source.ndim > 1:
-            return jax.vmap(read, 1, 1)(x, source)
-        return runs.read(x, source, repeats=None)
-
     bad = ~validity.all_valid(levels, len(x))
     wrong = ~validity.is_readable(levels[-1], len(x))
     inner = validity.invalidate(their_levels[-1], len(places), wrong, bad=bad)
-    return nest(read(x, source), (*their_levels[:-1], inner))
+    return nest(_read(x, source, None), (*their_levels[:-1], inner))
 
 
-def take_along(r: Ragged[V], positions: Ragged[V]) -> Ragged[V]:
-    """Reads each sequence at its own list of positions.
+@nesting.per_sequence
+def _take_one(x: Array, offsets: Array, places: Array) -> Array:
+    starts, lengths = (per_row(part, places.ndim) for part in runs.runs_of(offsets))
+    source = jnp.where(within(places, lengths), starts + places, len(x))
+    return _read(x, jnp.where((lengths == 0) & (places == -1), -1, source), 1)
 
-    Args:
-        r: B sequences with values `[N, ...]`.
-        positions: B sequences of places within them. Values `[M]` pick whole rows. Values
-            `[M, ...]`, as `argsort` and `top_k` return, pick for each feature on its own:
-            `[M, 2]` is a position for each of two features, and not a pair of rows.
 
-    Returns:
-        Values `[M, ...]` with the offsets of `positions`.
+def _check_places(places: np.ndarray, owners: np.ndarray, lengths: np.ndarray) -> None:
+    outside = np.argwhere(~within(places, per_row(lengths[owners], places.ndim)))
+    if len(outside):
+        owner = owners[outside[0, 0]]
+        fix = f"Sequence {owner} has {lengths[owner]} elements."
+        checks.check_range(places[tuple(outside[0])], lengths[owner], "positions", fix)
 
-    Example:
-        >>> js.take_along(js.from_list([[10, 20, 30], [40]]), js.from_list([[2, 0], [0, 0, 0]]))
-        Ragged([[30, 10], [40, 40, 40]], dtype=int32, capacity=5)
-    """
-    (values, levels), (places, theirs) = unpack(r, "r"), unpack(positions, "positions")
-    places = coerce.as_indices(places, "positions")
-    batches = len(levels[-1]) - 1, len(theirs[-1]) - 1
-    if len(levels) != len(theirs) or batches[0] != batches[1]:
-        raise ValueError(
-            f"positions must have a sequence for each one of r: got {batches[1]} sequences in "
-            f"{len(theirs)} levels for {batches[0]} in {len(levels)}."
-        )
+
+def _check_trailing(places: Array, values: Array) -> None:
     if places.shape[1:] != values.shape[1 : places.ndim]:
         raise ValueError(
             f"positions must be scalars or match the trailing shape {values.shape[1:]} of r, "
             f"got trailing shape {places.shape[1:]}."
         )
-    if len(levels) > 1:
-        outer = common_levels(
-            theirs[:-1], levels[:-1], batches, "The outer levels of positions and r"
+
+
+def _one_of_each(values: Array, levels: Levels, positions: Any) -> Any:
+    positions, levels = unpacking.one_per_sequence(positions, levels, "positions")
+    places, batch = coerce.as_indices(positions, "positions"), len(levels[-1]) - 1
+    if places.shape[:1] != (batch,):
+        raise ValueError(
+            f"positions must be a Ragged, or have one row for each of the {batch} sequences; got "
+            f"shape {places.shape}."
         )
-        theirs = (*outer, theirs[-1])
-    host = unpacking.host_values(places, theirs)
-    lengths, counts = unpacking.host_lengths(levels), unpacking.host_lengths(theirs)
+    _check_trailing(places, values)
+    host, lengths = checks.concrete(places), host_lengths(levels)
+    if host is not None and lengths is not None:
+        host = host[: len(lengths)]
+        (owners,) = np.nonzero((lengths > 0) | (host != -1).any(tuple(range(1, host.ndim))))
+        _check_places(host[owners], owners, lengths)
+    return _take_one(values, levels, places)
+
+
+@overload
+def take_along(r: Ragged[V], positions: Ragged[V]) -> Ragged[V]: ...
+@overload
+def take_along(r: Ragged[V], positions: Values | Ragged[Any]) -> V: ...
+def take_along(r: Ragged[Any], positions: Values | Ragged[Any]) -> Array | Ragged[Any]:
+    """Reads each sequence at its own positions.
+
+    Scalar positions pick whole rows. Positions with trailing axes, as `argsort`, `top_k` and
+    `argmax` return, pick for each feature on its own: `[M, 2]` is a position for each of two
+    features, and not a pair of rows. For pairs, call this once for each column.
+
+    Args:
+        r: B sequences with values `[N, ...]`.
+        positions: B sequences of places, with values `[M, ...]`. Or one place for each sequence,
+            `[B, ...]`, where the -1 that `argmax` gives for an empty sequence reads zero.
+
+    Returns:
+        Values `[M, ...]` with the offsets of `positions`, or `[B, ...]`.
+
+    Example:
+        >>> r = js.from_list([[10, 20, 30], [40]])
+        >>> js.take_along(r, js.from_list([[2, 0], [0, 0, 0]]))
+        Ragged([[30, 10], [40, 40, 40]], dtype=int32, capacity=5)
+        >>> js.take_along(r, js.argmax(r))
+        Array([30, 40], dtype=int32)
+    """
+    values, levels = unpack(r, "r")
+    if not isinstance(positions, Ragged) or len(positions.levels) == len(levels) - 1:
+        return cast(Array, _one_of_each(values, levels, positions))
+    places, their_levels = unpack(positions, "positions")
+    places = unpacking.as_places(places, their_levels, "positions")
+    theirs = unpacking.side_by_side(their_levels, levels, "positions", "r")
+    _check_trailing(places, values)
+    host, lengths, counts = host_values(places, theirs), host_lengths(levels), host_lengths(theirs)
     if host is not None and lengths is not None and counts is not None:
-        ids = np.repeat(np.arange(len(lengths)), counts)
-        outside = np.argwhere(~within(host, per_row(lengths[ids], host.ndim)))
-        if len(outside):
-            owner = ids[outside[0, 0]]
-            fix = f"Sequence {owner} has {lengths[owner]} elements."
-            checks.check_range(host[tuple(outside[0])], lengths[owner], "positions", fix)
+        _check_places(host, np.repeat(np.arange(len(lengths)), counts), lengths)
     return _take_along(values, levels, places, theirs)
 
 
@@ -110,7 +143,7 @@ def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
     x = coerce.as_array(x, "x")
     (index, terms), levels = unpack_together([ids, updates], ["ids", "updates"])
     unpacking.refuse_nested(levels, "ids", "scatter_add")
-    index = coerce.as_indices(index, "ids", ndim=1)
+    index = unpacking.as_places(index, levels, "ids", ndim=1)
     if x.ndim < 2 or len(x) != len(ids) or x.shape[2:] != terms.shape[1:]:
         raise ValueError(
             f"x must be [B, W, ...] with a row for each of the {len(ids)} sequences and the "
@@ -118,6 +151,6 @@ def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
         )
     checks.check_same_dtype(x, "x", terms, "updates")
     checks.check_size(x.shape[0] * x.shape[1], "B * W")
-    if (host := unpacking.host_values(index, levels)) is not None:
+    if (host := host_values(index, levels)) is not None:
         checks.check_range(host, x.shape[1], "ids", f"x has {x.shape[1]} columns.")
     return _scatter_add(x, index, terms, levels[0])

@@ -10,12 +10,12 @@ from jax import Array
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import where_rows
-from jaxseq._core import nesting, unpacking
-from jaxseq._core.ragged import Ragged, V, unpack, unpack_together
+from jaxseq._base.transforms import Tree
+from jaxseq._core import nesting, subscripts, unpacking
+from jaxseq._core.concrete import host_lengths
+from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._kernels import neighbours, runs, validity
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import runs, validity
-from jaxseq._kernels.barrier import pinned
-from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.offsets import Levels
 
 _reverse = nesting.per_slot(runs.mirror)
@@ -31,11 +31,36 @@ def reverse(r: Ragged[V]) -> Ragged[V]:
     return _reverse(*unpack(r, "r"))
 
 
+@nesting.per_slot
+def _shift(x: Array, offsets: Array, fill: Array, *, step: int) -> Array:
+    moved = neighbours.shifted(x, neighbours.reach(offsets, len(x)), step, fill)
+    return where_rows(offset_math.used(offsets, len(x)), moved)
+
+
+def shift(r: Ragged[V], n: int = 1, *, fill: Values = 0) -> Ragged[V]:
+    """Gives position `t` the element `t - n` of its own sequence. Offsets and shapes are kept.
+
+    Args:
+        r: The batch.
+        n: Static. A negative one looks ahead.
+        fill: Stands in beyond the ends of the sequence: a scalar or one row.
+
+    Example:
+        >>> js.shift(js.from_list([[1, 2, 3], [4, 5]]), -1, fill=9)
+        Ragged([[2, 3, 9], [5, 9]], dtype=int32, capacity=5)
+    """
+    values, levels = unpack(r, "r")
+    fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
+    distance = max(-len(values), min(checks.as_int(n, "n"), len(values)))
+    return _shift(values, levels, fill, step=-distance)
+
+
 @nesting.resizing
 def _slice(
-    x: Array, offsets: Array, levels: Levels, start: Array, length: Array, *, clip: bool
+    x: Array, offsets: Array, levels: Levels, start: Array, length: Array | None, *, clip: bool
 ) -> tuple[Array, Array]:
     lengths = offset_math.lengths(offsets)
+    length = jnp.maximum(lengths - start, 0) if length is None else length
     bad = (start < 0) | (length < 0)
     if not clip:
         bad |= length > lengths - start
@@ -46,65 +71,73 @@ def _slice(
 
 
 def slice(
-    r: Ragged[V], start: Values | Ragged[Any], *, length: Values | Ragged[Any], clip: bool = False
-) -> Ragged[V]:
+    r: Tree,
+    start: Values | Ragged[Any],
+    *,
+    length: Values | Ragged[Any] | None = None,
+    clip: bool = False,
+) -> Tree:
     """Keeps `length` elements of each sequence, from position `start` on. Capacity is kept.
 
     Args:
-        r: The batch.
+        r: A batch, or a pytree of them.
         start: A scalar or `[B]`, not negative.
-        length: A scalar or `[B]`, not negative.
-        clip: Stop at the end of a sequence. Otherwise running past it is an error.
+        length: A scalar or `[B]`, not negative. None runs to the end.
+        clip: Stop at the end of a sequence. Otherwise starting or running past it is an error.
 
     Example:
         >>> js.slice(js.from_list([[1, 2, 3], [4, 5]]), 1, length=2, clip=True)
         Ragged([[2, 3], [5]], dtype=int32, capacity=5)
     """
-    values, own_levels = unpack(r, "r")
-    start, levels = unpacking.counts_per_sequence(start, own_levels, "start")
-    length, levels = unpacking.counts_per_sequence(length, levels, "length")
-    first, count = checks.concrete(start), checks.concrete(length)
-    lengths = None if clip else unpacking.host_lengths(levels)
+
+    def one(r: Any, name: str) -> Ragged[Any]:
+        values, own_levels = unpack(r, name)
+        first, levels = unpacking.counts_per_sequence(start, own_levels, "start")
+        count = None
+        if length is not None:
+            count, levels = unpacking.counts_per_sequence(length, levels, "length")
+        if not clip:
+            _check_ends(first, count, levels)
+        return _slice(values, levels, levels, first, count, clip=bool(clip))
+
+    return unpacking.each_batch(one, r, "r")
+
+
+def _check_ends(start: Array, length: Array | None, levels: Levels) -> None:
+    first, count = checks.concrete(start), checks.concrete(0 if length is None else length)
+    lengths = host_lengths(levels)
     if first is not None and count is not None and lengths is not None:
         ends = (np.zeros(len(levels[-1]) - 1, np.int64) + first + count)[: len(lengths)]
         if (ends > lengths).any():
             at = int((ends > lengths).argmax())
             raise ValueError(
-                f"start + length is {ends[at]} for sequence {at}, past its length of "
-                f"{lengths[at]}. Pass clip=True to stop at the end."
+                f"start{'' if length is None else ' + length'} is {ends[at]} for sequence {at}, "
+                f"past its length of {lengths[at]}. Pass clip=True to stop at the end."
             )
-    return _slice(values, levels, levels, start, length, clip=bool(clip))
 
 
-@nesting.resizing
-def _filter(x: Array, offsets: Array, keep: Array) -> tuple[Array, Array]:
-    source, offsets = runs.compact(pinned(keep), offsets, len(x))
-    return gather(x, source, repeats=1), offsets
-
-
-def filter(r: Ragged[V], keep: Values | Ragged[Any]) -> Ragged[V]:
-    """Keeps the elements where `keep` is true, in order. Capacity is kept.
+def filter(r: Tree, keep: Values | Ragged[Any]) -> Tree:
+    """Keeps the elements where `keep` is true, in order, as `r[keep]` does. Capacity is kept.
 
     Args:
-        r: The batch.
-        keep: One bool for each slot: a `Ragged` with the same offsets, or `[N]`.
+        r: A batch, or a pytree of them.
+        keep: One bool for each slot: a `Ragged` with the same offsets, or `[N]`. A `Ragged` that
+            is less deep than `r` drops whole inner sequences.
 
     Example:
         >>> r = js.from_list([[1, 0, 2], [0], [3]])
         >>> js.filter(r, r != 0)
         Ragged([[1, 2], [], [3]], dtype=int32, capacity=5)
     """
-    if isinstance(keep, Ragged):
-        (values, flags), levels = unpack_together([r, keep], ["r", "keep"])
-    else:
-        (values, levels), flags = unpack(r, "r"), coerce.as_array(keep, "keep")
-    if flags.dtype != bool and flags.size:
-        raise TypeError(f"keep must be bool, got dtype {flags.dtype}. Compare it, as in keep != 0.")
-    if flags.shape != values.shape[:1]:
-        raise ValueError(
-            f"keep must have one bool for each of the {len(values)} slots, got shape {flags.shape}."
-        )
-    return _filter(values, levels, flags if flags.size else np.zeros(0, bool))
+
+    def one(r: Any, name: str) -> Ragged[Any]:
+        values, levels = unpack(r, name)
+        if isinstance(keep, Ragged):
+            return nest(*subscripts.by_mask(values, levels, *unpack(keep, "keep"), name))
+        flags = coerce.as_array(keep, "keep")
+        return nest(*subscripts.by_mask(values, levels, flags, levels, name))
+
+    return unpacking.each_batch(one, r, "r")
 
 
 @nesting.resizing
@@ -128,7 +161,7 @@ def reshape(r: Ragged[V], width: int) -> Ragged[V]:
     values, levels = unpack(r, "r")
     width = checks.as_size(width, "width", minimum=1)
     checks.check_size(values.size, "The number of elements in r")
-    lengths = unpacking.host_lengths(levels)
+    lengths = host_lengths(levels)
     if lengths is not None:
         sizes = lengths.astype(np.int64) * math.prod(values.shape[1:])
         if (sizes % width).any():

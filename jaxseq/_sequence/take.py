@@ -1,21 +1,25 @@
 """Choosing and repeating whole sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._base import checks, coerce
+from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows, within
-from jaxseq._base.transforms import jit
+from jaxseq._base.transforms import Tree, jit
 from jaxseq._core import unpacking
-from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.concrete import host_lengths
+from jaxseq._core.ragged import Ragged, nest, unpack
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, validity
+from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.offsets import Levels
+
+_Sizes = int | Sequence[int] | None
 
 
 @jit(3)
@@ -38,27 +42,50 @@ def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
     return needed
 
 
-def take(r: Ragged[V], index: Values, *, capacity: int | Sequence[int] | None = None) -> Ragged[V]:
+_take_rows = jit()(lambda x, index: gather(x, index, jnp.asarray(dtypes.missing(x.dtype))))
+
+
+def take(r: Tree, index: Values, *, capacity: _Sizes | Mapping[Any, _Sizes] = None) -> Tree:
     """Picks whole sequences of the outermost level, in any order and with repeats.
 
     Args:
-        r: A batch of B sequences.
-        index: `[M]` integers in `[0, B)`.
-        capacity: The slots of the result; for nested input, one number for each level. Defaults
-            to an exact fit, and is required when `index` or the offsets are traced.
+        r: A batch of B sequences, or a pytree of such batches and `[B, ...]` arrays.
+        index: `[M]` integers in `[0, B)`. For a mask write `r[mask]`.
+        capacity: The slots of the result; for nested input, one number for each level; for a
+            dict, perhaps a dict of those. Defaults to an exact fit, and is required when `index`
+            or the offsets are traced.
 
     Returns:
-        A batch of M sequences.
+        M sequences or rows in place of B.
 
     Example:
         >>> js.take(js.from_list([[1, 2], [], [3]]), [2, 0, 2])
         Ragged([[3], [1, 2], [3]], dtype=int32, capacity=4)
     """
-    values, levels = unpack(r, "r")
-    index = coerce.as_indices(index, "index", ndim=1)
-    checks.check_range(index, len(r), "index", f"The batch has {len(r)} sequences.")
-    pairs = zip(_slots_taken(levels, index), checks.per_level(capacity, len(levels)), strict=True)
-    return _take(values, levels, index, tuple(checks.fit(*pair, "capacity") for pair in pairs))
+    leaves, _ = unpacking.named_leaves(r, "r")
+    batches = [x for x in leaves.values() if isinstance(x, Ragged)]
+    if not batches:
+        unpack(r, "r")
+    rows, batch = coerce.as_indices(index, "index", ndim=1), len(batches[0])
+    checks.check_range(rows, batch, "index", f"The batch has {batch} sequences.")
+    given = dict.fromkeys(leaves, capacity)
+    if isinstance(capacity, Mapping):
+        given = {f"r[{key!r}]": size for key, size in capacity.items()}
+        for name in given.keys() - leaves.keys():
+            raise ValueError(f"capacity has an entry for {name}, but r holds {list(leaves)}.")
+
+    def one(x: Any, name: str) -> Any:
+        x = x if isinstance(x, Ragged) else coerce.as_array(x, name)
+        if x.shape[:1] != (batch,):
+            raise ValueError(f"{name} must have {batch} rows like the others, got shape {x.shape}.")
+        if not isinstance(x, Ragged):
+            return _take_rows(x, rows)
+        values, levels = unpack(x, name)
+        sizes = checks.per_level(given.get(name), len(levels))
+        pairs = zip(_slots_taken(levels, rows), sizes, strict=True)
+        return _take(values, levels, rows, tuple(checks.fit(*pair, "capacity") for pair in pairs))
+
+    return unpacking.each_batch(one, r, "r")
 
 
 @jit(3, 4)
@@ -89,7 +116,7 @@ def repeat(
     """
     values, offsets = unpacking.unpack_flat(r, "r", "repeat")
     counts, _ = unpacking.counts_per_sequence(counts, [offsets], "counts")
-    times, lengths = checks.concrete(counts), unpacking.host_lengths([offsets])
+    times, lengths = checks.concrete(counts), host_lengths([offsets])
     copies = slots = None
     if times is not None:
         times = np.zeros(len(offsets) - 1, np.int64) + times

@@ -1,44 +1,61 @@
 """Sliding windows that stop at the ends of each sequence."""
 
-import jax
 from jax import Array
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import iota, where_rows
-from jaxseq._core import nesting
+from jaxseq._base.indexing import where_rows
+from jaxseq._core import sliding
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels import neighbours
-from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.gather_scatter import gather
 
 
-@nesting.per_slot
-def _windows(x: Array, offsets: Array, start: int, fill: Array, *, size: int) -> Array:
-    reach = neighbours.reach(offsets, len(x))
-    source = jax.vmap(neighbours.at, (None, 0), 1)(reach, start + iota(size))
-    found = where_rows(source >= 0, gather(x, source, repeats=size), fill)
-    return where_rows(offset_math.used(offsets, len(x)), found)
+@sliding.per_window
+def _windows(x: Array, reach: neighbours.Reach, fill: Array, *, window: neighbours.Window) -> Array:
+    source = neighbours.at(reach, window.steps)
+    return where_rows(source >= 0, gather(x, source, repeats=window.size), fill)
 
 
-def windows(r: Ragged[V], size: int, *, start: int = 0, fill: Values = 0) -> Ragged[V]:
+def windows(
+    r: Ragged[V],
+    size: int,
+    *,
+    start: int = 0,
+    fill: Values = 0,
+    stride: int = 1,
+    dilation: int = 1,
+    padding: sliding.Padding = None,
+) -> Ragged[V]:
     """Gives each position `t` the elements `t + start` to `t + start + size - 1` of its sequence.
 
     Args:
         r: Values `[N, ...]`.
-        size: The window's length.
+        size: The elements in a window.
         start: Where the window begins, relative to `t`. May be negative.
         fill: Stands in beyond the ends of the sequence: a scalar or one row.
+        stride: Keeps every so many windows.
+        dilation: The distance between a window's elements.
+        padding: In place of `start`, as for `conv1d`. `"valid"` keeps only whole windows.
 
     Returns:
-        Values `[N, size, ...]` with the same offsets.
+        Values `[M, size, ...]`, with the lengths and capacity that `conv1d` gives. Without
+        `stride` and `padding` the offsets are kept.
 
     Example:
-        >>> js.windows(js.from_list([[1, 2, 3], [4]]), 2)
+        >>> r = js.from_list([[1, 2, 3], [4]])
+        >>> js.windows(r, 2)
         Ragged([[[1, 2], [2, 3], [3, 0]], [[4, 0]]], dtype=int32, capacity=4)
+        >>> js.windows(r, 2, stride=2, padding="valid").tolist()
+        [[[1, 2]], []]
     """
     values, levels = unpack(r, "r")
-    size = checks.as_size(size, "size", minimum=1)
-    checks.check_size(len(values) * size, "capacity * size")
+    first = checks.as_int(start, "start")
+    size, given = (
+        checks.as_size(size, "size", minimum=1),
+        first if padding is None else first or None,
+    )
+    window = sliding.as_window(size, given, stride, dilation, padding)
+    checks.check_size(window.capacity(len(values), len(levels[-1]) - 1) * size, "capacity * size")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
-    return _windows(values, levels, checks.as_start(start, size), fill, size=size)
+    return _windows(values, levels, fill, window)

@@ -198,7 +198,7 @@ TYPE_ERRORS = [
     (lambda: js.knn(COMPLEX, COMPLEX, 1), "q must be real"),
     (lambda: js.Ragged(X, [0.0, 2.0]), "offsets must hold integers"),
     (lambda: js.Ragged(["a"], [0, 1]), "values must hold booleans or numbers"),
-    (lambda: R[[0]], "Use take"),
+    (in_jit(lambda r: r[np.array([0])], R), "Use take"),
     (lambda: R + "a", "unsupported operand"),
     (in_jit(lambda r: r[0], R), "Indexing needs concrete offsets"),
     (in_jit(js.to_list, R), "to_list runs on the host"),

@@ -288,7 +288,7 @@ def test_rule_7_invalid_input_is_never_hidden(op):
     with pytest.raises(ValueError, match="past the capacity"):
         op.fn(overrun)
     result = run(op, overrun)[1]
-    if isinstance(result, js.Ragged) and op.name != "from_padded":
+    if isinstance(result, js.Ragged) and op.name not in ("from_padded", "from_mask"):
         assert not js.is_valid(result)
     else:
         assert_close(rows(result)[1], op.reference(np.float64(overrun.values[:5])))

@@ -1,5 +1,6 @@
 """The batcher."""
 
+import gc
 import itertools
 import re
 import tracemalloc
@@ -84,6 +85,7 @@ def test_an_endless_stream_takes_constant_memory():
     for _ in range(2):
         for _ in itertools.islice(batches, 500):
             pass
+        gc.collect()  # Empties Python's free lists.
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[1] - held[0] < 50_000

@@ -10,6 +10,7 @@ import pytest
 import torch
 from flax import nnx
 from jax.test_util import check_grads
+from torch.nn.utils import prune
 
 import jaxseq as js
 from tests.support import (
@@ -303,3 +304,20 @@ def test_vmap_over_weights():
     finals = jax.vmap(lambda params: js.gru(params, BATCH)[0])(ensemble)
     second = jax.tree.map(lambda x: x[1], ensemble)
     assert_rows(finals[1], [reference_layer(second, seq)[0] for seq in rows(BATCH)])
+
+
+@pytest.mark.parametrize("names", [("bias_ih_l0", "bias_hh_l0"), ("weight_hh_l0",)], ids=str)
+@pytest.mark.parametrize("how", ["parametrization", "pruning", "weight_norm"])
+def test_weights_that_torch_derives_are_refused_by_name(how, names):
+    module, utils = torch.nn.GRU(2, 3, num_layers=2), torch.nn.utils
+    for name in names:
+        if how == "parametrization":
+            utils.parametrize.register_parametrization(module, name, torch.nn.Tanh())
+        elif how == "pruning":
+            prune.random_unstructured(module, name, 0.5)
+        else:
+            utils.parametrizations.weight_norm(module, name)
+    for load in (js.GRUParams.from_torch, js.rnn_from_torch):
+        with pytest.raises(ValueError, match=rf"{names[0]}.*remove_parametrizations"):
+            load(module.state_dict())
+    assert js.GRUParams.from_torch(module.state_dict(), layer=1).input_bias.shape == (9,)

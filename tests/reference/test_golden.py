@@ -1,4 +1,4 @@
-"""Outputs, offsets and gradients of Paddle, torch, Keras and onnxruntime."""
+"""Outputs, offsets and gradients of Paddle, torch, Keras, Flax and onnxruntime."""
 
 import json
 from pathlib import Path
@@ -188,6 +188,21 @@ def onnx_gru(
         # Zero, as in onnxruntime, only if an empty sequence returned its initial state.
         finals.append(h if state is None else h - jnp.where(sequence_lens[:, None] == 0, state, 0))
     return {"Y": jnp.stack(outputs, 1), "Y_h": jnp.stack(finals)}
+
+
+def foreign_lstm(x, source, direction=0, **weights):
+    if source == "flax":
+        layers = {}
+        for path, weight in weights.items():
+            layer, name = path.split("/")
+            layers.setdefault(layer, {})[name] = weight
+        params = js.LSTMParams.from_flax(layers)
+    elif source == "onnx":
+        params = js.LSTMParams.from_onnx(**weights, direction_index=direction)
+    else:
+        params = js.LSTMParams.from_keras(**weights)
+    (_, cell), out = js.lstm(params, x, reverse=direction == 1)
+    return {"out": out, "c_n": cell}
 
 
 def static_sizes(case):

@@ -1,0 +1,177 @@
+"""Examples that come many at a time, as the columns of Arrow tables."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxseq._data import arrow, dealing, host
+from jaxseq._data.fields import Field, refuse_oversized
+from jaxseq._data.host import Column
+
+_ROWS = 2**14  # Converted at a time, at most.
+_Chunk = dict[Any, Any]
+"""Arrow arrays of one length, by name."""
+
+
+def is_table(x: Any) -> bool:
+    """A Series is none: one that holds examples is read row by row."""
+    kind = type(x)
+    return hasattr(kind, "__arrow_c_stream__") and kind.__name__ != "Series"
+
+
+def _chunks_of(table: Any) -> Iterator[_Chunk]:
+    pa = host.require("pyarrow", "arrow")
+    if arrow.is_pandas(table, "DataFrame"):  # Its own export adds the index, and loses NaN.
+        _refuse_twins(list(table))
+        yield {name: arrow.from_series(x, f"Field {name!r}") for name, x in table.items()}
+        return
+    whole = isinstance(table, pa.Table | pa.RecordBatch | pa.RecordBatchReader)
+    reader = table if whole else pa.RecordBatchReader.from_stream(table)
+    for part in [reader] if hasattr(reader, "columns") else reader:
+        _refuse_twins(part.schema.names)
+        yield dict(zip(part.schema.names, part.columns, strict=True))
+
+
+def _refuse_twins(names: list[Any]) -> None:
+    if len(set(names)) < len(names):
+        raise ValueError(f"The table's columns must have distinct names, got {names}.")
+
+
+def _is_plain_dataset(x: Any) -> bool:
+    """Whether `x` is a Hugging Face dataset whose rows are no more than its Arrow columns."""
+    datasets = sys.modules.get("datasets")  # Whoever has one has imported it.
+    if datasets is None or not isinstance(x, datasets.Dataset):
+        return False
+    pa = host.require("pyarrow", "arrow")
+    as_stored = x.format["type"] in (None, "arrow") and x.format["columns"] == x.column_names
+    return as_stored and all(arrow.holds_numbers(pa, kind) for kind in x.data.schema.types)
+
+
+def as_source(examples: Any, ragged: list[Field]) -> "Tables | Iterable[Any]":
+    """The tables in `examples`, or else its rows."""
+    if _is_plain_dataset(examples):
+        return Tables(examples.with_format("arrow").iter(_ROWS), ragged, as_python=True)
+    if is_table(examples):
+        return Tables([examples], ragged)
+    if type(examples).__module__.startswith(("pyarrow.", "polars.")):
+        for method in ("iter_batches", "to_batches", "collect_batches"):  # Of files and queries.
+            if hasattr(examples, method):
+                return Tables(getattr(examples, method)(), ragged)
+    rest = iter(examples)
+    first = list(itertools.islice(rest, 1))
+    stream = itertools.chain(first, rest)
+    return Tables(stream, ragged) if first and is_table(first[0]) else stream
+
+
+def _as_python(values: np.ndarray) -> np.ndarray:
+    """In the dtype that Python's numbers have."""
+    return values.astype({"b": bool, "f": float}.get(values.dtype.kind, int), copy=False)
+
+
+class Tables:
+    """A source of examples for `batches`, with the methods of `Rows`."""
+
+    def __init__(self, tables: Iterable[Any], ragged: list[Field], as_python: bool = False) -> None:
+        self.tables, self.fields, self.as_python = tables, list(ragged), as_python
+        self.held: list[list[Column]] = []  # For each chunk that is not used up, all fields.
+        self.used = 0  # Rows of the first of them.
+        self.first = self.count = 0  # The first example that is held, and how many were read.
+
+    def convert(self, chunk: _Chunk, field: Field) -> Column:
+        name, depth = f"Field {field.name!r}", len(field.capacities)
+        values, levels = arrow.as_column(chunk[field.name], name, depth, self.count)
+        if self.as_python and values.dtype != np.uint64:
+            values = _as_python(values)
+        if len(values):
+            field.settle(values, self.count)
+        elif 0 not in values.shape[1:]:
+            field.guess = values.dtype, values.shape[1:]
+        return Column(values, levels)
+
+    def check_fields(self, chunk: _Chunk) -> None:
+        known = [field.name for field in self.fields]
+        for name in (name for name in known if name not in chunk):
+            raise ValueError(
+                f"Example {self.count} is missing the field {name!r}; it has {list(chunk)}."
+            )
+        for name in (name for name in chunk if name not in known):
+            if self.count:
+                raise ValueError(
+                    f"Example {self.count} has the field {name!r}, which example 0 is missing."
+                )
+            self.fields.append(Field(name))
+
+    def sizes(self) -> Iterator[np.ndarray]:
+        """Reads a chunk at a time: the slots `[capacities, rows]` that its examples need."""
+        for chunk in itertools.chain.from_iterable(map(_chunks_of, self.tables)):
+            rows = max(map(len, chunk.values()), default=0)
+            for start in range(0, rows, _ROWS):
+                part = {name: x.slice(start, _ROWS) for name, x in chunk.items()}
+                self.check_fields(part)
+                self.held.append([self.convert(part, field) for field in self.fields])
+                count, ends = self.held[-1][0].rows, []
+                for column in self.held[-1]:
+                    ends += itertools.accumulate(column.levels, lambda at, level: level[at])
+                self.count += count
+                yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
+
+    def groups(self, batch: int, shards: int) -> Iterator[Sequence[int]]:
+        capacities = np.array([size for field in self.fields for size in field.capacities], int)
+        oversized: list[Any] = []
+
+        def fitting() -> Iterator[np.ndarray]:
+            for sizes in self.sizes():
+                (over,) = np.nonzero((sizes > capacities[:, None]).any(0))
+                yield sizes[:, : over[0]] if len(over) else sizes
+                if len(over):
+                    oversized.extend([self.count - sizes.shape[1] + over[0], sizes[:, over[0]]])
+                    return
+
+        limits = batch, capacities.tolist()
+        if shards == 1:
+            yield from dealing.cut(fitting(), *limits)
+        else:
+            demands = itertools.chain.from_iterable(map(dealing.as_demands, fitting()))
+            yield from dealing.deal(demands, *limits, shards)
+        if oversized:
+            refuse_oversized(self.fields, *oversized)
+
+    def next_rows(self, count: int) -> list[list[Column]]:
+        """Removes so many examples from those that are held."""
+        taken = []
+        while count:
+            rows = slice(self.used, min(self.used + count, self.held[0][0].rows))
+            taken.append([x.take(rows) for x in self.held[0]])
+            count, self.used = count - (rows.stop - rows.start), rows.stop
+            if self.used == self.held[0][0].rows:
+                self.held, self.used = self.held[1:], 0
+        return taken
+
+    def pack(self, owners: Sequence[int], batch: int, shards: int) -> Iterator[dict[Any, Any]]:
+        chunks, first, self.first = (
+            self.next_rows(len(owners)),
+            self.first,
+            self.first + len(owners),
+        )
+        ends = np.cumsum([chunk[0].rows for chunk in chunks])
+        shard_of = np.asarray(owners)
+        for shard in range(shards):
+            mine, (rows,) = chunks, np.nonzero(shard_of == shard)
+            if shards > 1:
+                masks = np.split(shard_of == shard, ends[:-1])
+                mine = [[x.take(mask) for x in xs] for xs, mask in zip(chunks, masks, strict=True)]
+            yield {
+                field.name: _pack(field, parts, first + rows, batch)
+                for field, *parts in zip(self.fields, *mine, strict=True)
+            }
+
+
+def _pack(field: Field, parts: Sequence[Column], indices: np.ndarray, batch: int) -> Any:
+    levels = parts[0].levels
+    if len(parts) > 1:
+        each = zip(*(part.levels for part in parts), strict=True)
+        levels = [host.offsets_of(np.concatenate(list(map(np.diff, xs)))) for xs in each]
+    return field.pack([part.values for part in parts], levels, batch, indices.item)

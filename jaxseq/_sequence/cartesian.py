@@ -1,0 +1,65 @@
+"""All pairs of two batches' sequences."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxseq._base import checks
+from jaxseq._base.indexing import iota, take_rows, where_rows
+from jaxseq._base.transforms import jit
+from jaxseq._core import unpacking
+from jaxseq._core.concrete import host_lengths
+from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import runs, validity
+from jaxseq._kernels.gather_scatter import gather
+from jaxseq._kernels.offsets import Levels
+
+
+@jit(4)
+def _cartesian(a: Array, levels: Levels, b: Array, theirs: Levels, capacity: int) -> Any:
+    (a_starts, rows), (b_starts, columns) = (
+        runs.runs_of(offset_math.innermost(x)) for x in (levels, theirs)
+    )
+    divisors = jnp.maximum(columns, 1)
+    offsets = validity.from_lengths(
+        where_rows(rows <= capacity // divisors, rows * columns, -1), capacity
+    )
+    facts = jnp.stack([offsets[:-1], divisors, a_starts, b_starts], 1)
+    start, width, *firsts = take_rows(facts, offset_math.segment_ids(offsets, capacity)).T
+    places, used = jnp.divmod(iota(capacity) - start, width), offset_math.used(offsets, capacity)
+    offsets = validity.inherit(offsets, capacity, levels[-1], len(a))
+    offsets = validity.inherit(offsets, capacity, theirs[-1], len(b))
+    return tuple(
+        nest(gather(x, where_rows(used, first + place, -1)), (*levels[:-1], offsets))
+        for x, first, place in zip((a, b), firsts, places, strict=True)
+    )
+
+
+def cartesian(
+    a: Ragged[V], b: Ragged[V], *, capacity: int | None = None
+) -> tuple[Ragged[V], Ragged[V]]:
+    """Pairs each element of `a` with each of the same sequence of `b`, which varies fastest.
+
+    Args:
+        a: B sequences with values `[N, ...]`.
+        b: B sequences with values `[M, ...]`.
+        capacity: The most pairs in all. Defaults to an exact fit; required when traced.
+
+    Returns:
+        The first and the second element of each pair, as two batches with equal offsets.
+
+    Example:
+        >>> first, second = js.cartesian(js.from_list([[1, 2], [3]]), js.from_list([[7, 8], [9]]))
+        >>> first.tolist(), second.tolist()
+        ([[1, 1, 2, 2], [3]], [[7, 8, 7, 8], [9]])
+    """
+    (left, own_levels), (right, theirs) = unpack(a, "a"), unpack(b, "b")
+    levels = unpacking.side_by_side(own_levels, theirs, "a", "b")
+    rows, columns = host_lengths(levels), host_lengths(theirs)
+    needed = None if rows is None or columns is None else int(rows.astype(np.int64) @ columns)
+    size = checks.fit(needed, capacity, "capacity")
+    pairs: tuple[Ragged[V], Ragged[V]] = _cartesian(left, levels, right, theirs, size)
+    return pairs

@@ -1,0 +1,178 @@
+"""`batches` on tables gives what it gives on their rows."""
+
+import itertools
+
+import datasets
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxseq as js
+from jaxseq._data import tables
+from tests.interop.test_batches import EXAMPLES, SIZES
+from tests.support import assert_trees_close, lists
+
+TABLE = pa.Table.from_pylist(EXAMPLES)
+
+
+def assert_same_batches(source, rows, **options):
+    got, expected = list(js.batches(source, **options)), list(js.batches(rows, **options))
+    kinds = ([(type(x), x.dtype) for x in jax.tree.leaves(tree)] for tree in (got, expected))
+    assert next(kinds) == next(kinds)
+    assert [list(batch.data) for batch in got] == [list(batch.data) for batch in expected]
+    assert_trees_close(got, expected, 0)
+
+
+def parquet(folder):
+    pq.write_table(TABLE, folder / "x.parquet", row_group_size=7)
+    return folder / "x.parquet"
+
+
+SOURCES = {
+    "table": lambda _: TABLE,
+    "record batch": lambda _: TABLE.to_batches()[0],
+    "sliced chunks": lambda _: pa.concat_tables([TABLE[:0], TABLE[:13], TABLE[13:14], TABLE[14:]]),
+    "reader": lambda _: TABLE.to_reader(3),
+    "parquet file": lambda folder: pq.ParquetFile(parquet(folder)),
+    "parquet batches": lambda folder: pq.ParquetFile(parquet(folder)).iter_batches(11),
+    "dataset": lambda folder: pyarrow.dataset.dataset(parquet(folder)),
+    "scanner": lambda folder: pyarrow.dataset.dataset(parquet(folder)).scanner(batch_size=5),
+    "pandas": lambda _: pd.DataFrame(EXAMPLES, index=np.arange(60) ** 2),
+    "pandas from parquet": lambda folder: pd.read_parquet(parquet(folder)),
+    "pandas on arrow": lambda folder: pd.read_parquet(parquet(folder), dtype_backend="pyarrow"),
+    "pandas chunks": lambda _: (pd.DataFrame(EXAMPLES[i : i + 20]) for i in (0, 20, 40)),
+    "polars": lambda _: pl.DataFrame(EXAMPLES),
+    "polars lazy": lambda folder: pl.scan_parquet(parquet(folder)),
+    "datasets": lambda _: datasets.Dataset.from_list(EXAMPLES[::-1]).select(range(59, -1, -1)),
+}
+
+
+@pytest.mark.parametrize("shards", [None, 3])
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_table_gives_the_batches_of_its_rows(source, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_ROWS", 16)
+    assert isinstance(tables.as_source(SOURCES[source](tmp_path), []), tables.Tables)
+    assert_same_batches(SOURCES[source](tmp_path), EXAMPLES, **SIZES, num_shards=shards)
+
+
+words = st.none() | st.lists(st.integers(0, 9), max_size=3)
+examples = st.fixed_dictionaries(
+    {"a": words, "deep": st.none() | st.lists(words, max_size=2), "y": st.floats(0, 1)}
+)
+
+
+@given(
+    st.lists(examples, max_size=30),
+    st.integers(1, 9),
+    st.integers(1, 5),
+    st.sampled_from([None, 1, 2, 4]),
+    st.integers(0, 4),
+)
+def test_any_chunks_sizes_and_null_lists(rows, chunk, count, shards, slack):
+    rows = [*rows, {"a": [1], "deep": [[2]], "y": 0.5}]
+    capacity = {"a": 3 + slack, "deep": (2 + slack, 6)}
+    source = pa.Table.from_pylist(rows).to_batches(chunk)
+    assert_same_batches(source, rows, capacity=capacity, num_sequences=count, num_shards=shards)
+
+
+def test_an_endless_stream_is_read_lazily():
+    read = itertools.count()
+    stream = (TABLE.to_batches()[0] for _ in read)
+    batches = js.batches(pa.RecordBatchReader.from_batches(TABLE.schema, stream), **SIZES)
+    assert next(read) == 0
+    assert sum(batch.mask.sum() for batch in itertools.islice(batches, 30)) < 120
+    assert next(read) == 3
+
+
+def test_a_table_with_no_ragged_field_or_no_rows():
+    rows = [{"y": i} for i in range(5)]
+    for shards in (None, 2):
+        options = {"capacity": {}, "num_sequences": 2, "num_shards": shards}
+        assert_same_batches(pa.Table.from_pylist(rows), rows, **options)
+    assert list(js.batches(TABLE[:0], **SIZES)) == []
+
+
+def test_a_column_keeps_its_dtype_even_if_its_lists_are_empty():
+    table = pa.table({"x": pa.array([[], None], pa.list_(pa.int8())), "y": np.float16([1, 2])})
+    (batch,) = js.batches(table, capacity={"x": 2}, num_sequences=2)
+    assert (batch.data["x"].dtype, batch.data["y"].dtype) == (np.int8, np.float16)
+
+
+def test_pandas_nan_is_a_number_or_a_missing_list():
+    frame = pd.DataFrame({"x": [[1.0, np.nan], np.nan, None], "y": [np.nan, 1, 2]})
+    assert_same_batches(frame, frame.to_dict("records"), capacity={"x": 4}, num_sequences=4)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x: x,
+        lambda x: x.with_format("numpy"),
+        lambda x: x.with_format(None, columns=["x"]),
+        lambda x: x.with_transform(lambda rows: {"x": [[7]] * len(rows["x"])}),
+        lambda x: x.to_iterable_dataset(),
+    ],
+)
+def test_a_dataset_gives_what_iterating_over_it_gives(prepare):
+    features = datasets.Features(
+        x=datasets.List(datasets.Value("int8")), y=datasets.Array2D((1, 2), "float32")
+    )
+    data = prepare(datasets.Dataset.from_list([{"x": [1, 2], "y": [[3, 4]]}] * 3, features))
+    assert_same_batches(data, list(data), capacity={"x": 4}, num_sequences=4)
+
+
+@pytest.mark.parametrize("seqs", [[[1, 2], [2.5]], [[2.5], [1, 2]]], ids=str)
+def test_integers_and_floats_mix_as_in_json(seqs):
+    rows = [{"x": seq, "y": seq[0]} for seq in seqs]
+    for source in (rows, [pa.Table.from_pylist([row]) for row in rows]):
+        (batch,) = js.batches(source, capacity={"x": 4}, num_sequences=2)
+        assert (lists(batch.data["x"]), batch.data["y"].tolist()) == (seqs, [x[0] for x in seqs])
+        assert batch.data["x"].dtype == batch.data["y"].dtype == np.float32
+
+
+def test_a_float_after_an_integer_batch_says_how_to_fix_the_dtype():
+    rows = [{"x": [1]}] * 3 + [{"x": [2.5]}]
+    for source in (rows, [pa.Table.from_pylist([row]) for row in rows]):
+        with pytest.raises(ValueError, match=r"example 3 .* np.asarray\(x, np.float32\)"):
+            list(js.batches(source, capacity={"x": 4}, num_sequences=1))
+    batches = js.batches(rows[::-1], capacity={"x": 4}, num_sequences=1)
+    assert [batch.data["x"].dtype for batch in batches] == [np.float32] * 4
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize(
+    ("columns", "error", "message"),
+    [
+        ({"x": [[1], [1] * 5]}, ValueError, "Field 'x' of example 1 needs 5 slots"),
+        ({"x": [[1], [2**40]]}, ValueError, "Field 'x' of example 1 holds 1099511627776"),
+        ({"x": [[1], [2]], "title": ["a", "b"]}, TypeError, "Field 'title' must hold .* string"),
+        ({"x": [[1], [2]], "y": [1, None]}, ValueError, "Field 'y' has 1 null .* row 1 is None"),
+        ({"x": [[1], [2]], "y": [[1], []]}, ValueError, "Field 'y' has lists of both 0 and 1"),
+        ({"x": [[[1]], [[2, 3]]]}, ValueError, "one capacity for each level"),
+        ({"x": [1, 2]}, TypeError, "Field 'x' must hold lists"),
+        ({"z": [[1], [2]]}, ValueError, "missing the field 'x'"),
+    ],
+)
+def test_errors_name_the_column(columns, error, message, shards):
+    with pytest.raises(error, match=message):
+        list(js.batches(pa.table(columns), capacity={"x": 4}, num_sequences=2, num_shards=shards))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (lambda: pd.DataFrame({"x": [np.ones((1, 2))]}), "cannot convert Field 'x'.*to_dict"),
+        (lambda: pl.DataFrame({"x": [[1]], "title": ["a"]}), "Field 'title'"),
+        (lambda: datasets.Dataset.from_dict({"x": [[1]], "title": ["a"]}), "Field 'title'.*text"),
+    ],
+)
+def test_errors_of_other_libraries(source, message):
+    with pytest.raises(TypeError, match=message):
+        list(js.batches(source(), capacity={"x": 4}, num_sequences=2))
