@@ -196,10 +196,74 @@ def rearranging():
             *(TEXT, array(taps, 128, 128)),
         )
     yield case(
+        "conv1d stride 2",
+        partial(js.conv1d, stride=2, padding="valid"),
+        lambda r, kernel: jnp.tensordot(obvious.strided_windows(r, 3, 2)[0], kernel, 2),
+        *(TEXT, array(3, 128, 128)),
+    )
+    yield case(
+        "conv1d depthwise K=31",
+        partial(js.conv1d, groups=128),
+        lambda r, kernel: (obvious.windows(r, 31) * kernel[:, 0]).sum(1),
+        *(TEXT, array(31, 1, 128)),
+    )
+    yield case(
         "scatter_add",
         lambda x, ids, terms: js.scatter_add(x, ids, ids.with_values(terms)),
         lambda x, ids, terms: x.at[owners(ids), ids.values].add(terms),
         *(array(B, 1000), IDS, array(N)),
+    )
+
+
+def everyday():
+    flags = array(N, dtype="bool")
+    yield case(
+        "where",
+        lambda r: js.where(r > 0, r, 0),
+        lambda r: jnp.where(r.values > 0, r.values, 0),
+        NARROW,
+    )
+    yield case("shift", js.shift, obvious.shift, NARROW)
+    yield case(
+        "Ragged [:, 1:]",
+        lambda r: r[:, 1:],
+        lambda r: obvious.pack(r.values, r.offsets[:-1] + 1, jnp.maximum(lengths(r) - 1, 0), N),
+        NARROW,
+    )
+    yield case("Ragged [:, 2]", lambda r: r[:, 2], lambda r: r.values[r.offsets[:-1] + 2], NARROW)
+    yield case(
+        "resize",
+        partial(js.resize, capacity=2 * N, num_sequences=2 * B),
+        lambda r: (jnp.pad(r.values, [(0, N), (0, 0)]), jnp.pad(r.offsets, (0, B), "edge")),
+        NARROW,
+    )
+    yield case("split", js.split, obvious.split, NARROW, flags)
+    yield case(
+        "flatten",
+        js.flatten,
+        lambda r: (r.flat_values, r.values.offsets[r.offsets]),
+        js.Ragged.unchecked(NARROW, ints(257)),
+    )
+    yield case("unique", js.unique, obvious.unique, SCALARS)
+    yield case("quantile", partial(js.quantile, q=0.9), partial(obvious.quantile, q=0.9), SCALARS)
+    yield case("median", js.median, partial(obvious.quantile, q=0.5), SCALARS)
+    yield case(
+        "searchsorted", js.searchsorted, obvious.searchsorted, SCALARS, batch(B, N), smooth=False
+    )
+    pairs = (partial(fn, capacity=4 * N) for fn in (js.cartesian, obvious.cartesian))
+    yield case("cartesian", *pairs, *[batch(B, N // 4, 16)] * 2)
+    yield case(
+        "from_mask",
+        js.from_mask,
+        lambda x, mask: (x[jnp.nonzero(mask, size=N)], obvious.offsets_of(mask.sum(1))),
+        *(array(B, 64, 16), array(B, 64, dtype="bool")),
+    )
+    yield case(
+        "allclose",
+        js.allclose,
+        lambda a, b: jnp.allclose(a.values, b.values) & (a.offsets == b.offsets).all(),
+        *(NARROW, NARROW),
+        smooth=False,
     )
 
 
@@ -388,6 +452,7 @@ FAMILIES = (
     within_sequences,
     ranking,
     rearranging,
+    everyday,
     constructors,
     dense,
     recurrent,

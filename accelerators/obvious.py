@@ -144,6 +144,53 @@ def windows(r, size):
     return jnp.where(inside[..., None], r.values[slots], 0)
 
 
+def strided_windows(r, size, stride):
+    counts = jnp.maximum(lengths(r) - size + stride, 0) // stride
+    cuts, capacity = offsets_of(counts), r.capacity // stride
+    bases = jnp.repeat(r.offsets[:-1] - cuts[:-1] * stride, counts, total_repeat_length=capacity)
+    return r.values[(bases + jnp.arange(capacity) * stride)[:, None] + jnp.arange(size)], cuts
+
+
+def shift(r):
+    is_first = jnp.arange(r.capacity) == r.offsets[owners(r)]
+    return jnp.where(is_first[:, None], 0, jnp.roll(r.values, 1, 0))
+
+
+def split(r, starts):
+    begins = starts.at[r.offsets[:-1]].set(True)
+    inner = jnp.nonzero(begins, size=r.capacity + 1, fill_value=r.offsets[-1])
+    return r.values, inner, offsets_of(begins)[r.offsets]
+
+
+def unique(r):
+    values = sort(r)
+    is_new = (values != jnp.roll(values, 1)).at[r.offsets[:-1]].set(True)
+    return keep_only(r.with_values(values), is_new)
+
+
+def quantile(r, q):
+    values, place = sort(r), q * (lengths(r) - 1)
+    below = r.offsets[:-1] + place.astype(int)
+    return values[below] + (values[below + 1] - values[below]) * (place % 1)
+
+
+def searchsorted(r, x):
+    ids = owners(x)
+    low, high = r.offsets[ids], r.offsets[ids + 1]
+    for _ in range(r.capacity.bit_length()):
+        middle = (low + high) // 2
+        right = (r.values[middle] < x.values) & (low < high)
+        low, high = jnp.where(right, middle + 1, low), jnp.where(right, high, middle)
+    return low - r.offsets[ids]
+
+
+def cartesian(a, b, capacity):
+    cuts = offsets_of(lengths(a) * lengths(b))
+    ids = jnp.repeat(jnp.arange(len(a)), jnp.diff(cuts), total_repeat_length=capacity)
+    i, j = jnp.divmod(jnp.arange(capacity) - cuts[ids], lengths(b)[ids])
+    return a.values[a.offsets[ids] + i], b.values[b.offsets[ids] + j], cuts
+
+
 def to_padded(r, length):
     inside = jnp.arange(length) < lengths(r)[:, None]
     return jnp.where(inside[..., None], r.values[r.offsets[:-1, None] + jnp.arange(length)], 0)

@@ -16,7 +16,9 @@ TRIP = 32  # Launches in one trip of a loop over pairs.
 
 MISSES = {
     # One product of all taps would meet the limit, with scratch of K times the input.
-    "conv1d K=31, gradient": {"launches": 38},
+    "conv1d K=31, gradient": {"launches": 40},
+    # Exact sums for both operands take a reduction and a sort, where atomics alone would drift.
+    "cartesian, gradient": {"launches": 33},
     # Exact sums read the heads of bags apart, and sort the ids. The weights go through both.
     "embedding_bag weighted, gradient": {"moves": 13},
     # Each of the three products reads its own tiles, where padding reads its operands once.

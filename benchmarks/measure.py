@@ -58,11 +58,11 @@ def first_array(result):
     return np.asarray(x.detach().double().cpu() if isinstance(x, torch.Tensor) else x, np.float64)
 
 
-def check_agreement(calls, tolerance):
-    expected = first_array(calls["jaxseq"]())
+def check_agreement(calls, tolerance, shared_rows):
+    expected = first_array(calls["jaxseq"]())[shared_rows[0]]
     scale = np.abs(expected[np.isfinite(expected)]).max()
     for name, call in calls.items():
-        got = first_array(call())
+        got = first_array(call())[shared_rows[name != "jaxseq"]]
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
@@ -85,7 +85,7 @@ def run_workload(workload, rates):
         calls["obvious"] = compiled(case.obvious, *case.args)[0]
     if case.bucketed:
         calls["bucketed"] = case.bucketed
-    check_agreement(calls, case.tolerance)
+    check_agreement(calls, case.tolerance, case.shared_rows)
     times = race(calls)
     peer = min(case.peers, key=times.get)
     return {

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 
 import jaxseq as js
 from benchmarks.measure import best_ms, compile_seconds, compiled, race
@@ -105,17 +106,19 @@ def batcher_rates():
     """Examples a second, each of about 16 tokens and a label."""
     lengths = make_lengths("log-normal", 50_000, 800_000)
     arrays = np.split(np.arange(lengths.sum(), dtype=np.int32), lengths.cumsum()[:-1])
-    rates = {}
-    for name, rows, shards in [
-        ("arrays", arrays, None),
-        ("lists", [row.tolist() for row in arrays], None),
-        ("arrays, 4 shards", arrays, 4),
+    examples = [{"tokens": row, "label": i % 7} for i, row in enumerate(arrays)]
+    table, rates = pa.Table.from_pylist(examples), {}
+    for name, source, shards in [
+        ("arrays", examples, None),
+        ("lists", table.to_pylist(), None),
+        ("an Arrow table", table, None),
+        ("arrays, 4 shards", examples, 4),
+        ("an Arrow table, 4 shards", table, 4),
     ]:
-        examples = [{"tokens": row, "label": i % 7} for i, row in enumerate(rows)]
         options = {"capacity": {"tokens": 8192}, "num_sequences": 640, "num_shards": shards}
 
-        def count(examples=examples, options=options):
-            return sum(batch.mask.sum() for batch in js.batches(examples, **options))
+        def count(source=source, options=options):
+            return sum(batch.mask.sum() for batch in js.batches(source, **options))
 
         assert count() == len(examples)
         rates[name] = 1e3 * len(examples) / best_ms(count)

@@ -29,6 +29,7 @@ class Case:
     flops: int = 0
     bucketed: Callable[[], Any] | None = None
     whole: Callable[[], Any] | None = None  # What is timed, if the job takes several calls.
+    shared_rows: tuple[Any, Any] = (..., ...)  # Those that must agree: ours, and the others'.
     tolerance: float = 2e-3  # Of the largest magnitude; the baselines drift by this much.
 
 

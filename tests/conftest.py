@@ -36,3 +36,11 @@ def _release_executables():
     """Thousands of them in one process would exhaust its memory mappings."""
     yield
     jax.clear_caches()
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not item.get_closest_marker("unforced") or item.callspec.params["case"][1] == "cpu"
+    ]

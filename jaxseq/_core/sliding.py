@@ -7,11 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks
-from jaxseq._base.indexing import where_rows
 from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged
 from jaxseq._kernels import neighbours
-from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.neighbours import Window
 from jaxseq._kernels.offsets import Levels
 
@@ -45,12 +43,14 @@ def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Paddin
 
 
 def per_window(kernel: Callable[..., Array]) -> Callable[..., Ragged[Any]]:
-    """For a kernel `(values, reach, array, *, window, **static)` with a row for each window."""
+    """For a kernel `(values, reach, array, *, window, **static)` with a row for each window.
+
+    It zeroes the tail itself, which saves a copy of the result.
+    """
 
     def run(x: Array, offsets: Array, array: Array, *, window: Window, static: Any) -> Any:
         reach, cuts = neighbours.lay_out(offsets, len(x), window)
         result = kernel(x, reach, array, window=window, **dict(static))
-        result = where_rows(offset_math.used(cuts, len(result)), result)
         return result if window.keeps_lengths else (result, cuts)
 
     run.__name__ = kernel.__name__

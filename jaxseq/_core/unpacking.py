@@ -80,7 +80,7 @@ def in_common_dtype(xs: Sequence[Array], levels: Sequence[Levels], names: Sequen
     if len({x.dtype for x in xs}) == 1:
         return xs
     common = dtypes.promote(*xs)
-    hosts = {name: host_values(*batch) for name, *batch in zip(names, xs, levels, strict=True)}
+    hosts = dict(zip(names, map(host_values, xs, levels), strict=True))
     known = {name: host for name, host in hosts.items() if host is not None}
     for name, host in known.items():
         narrowing.cast_exactly(host, common, name)

@@ -1,6 +1,5 @@
 """Packing a stream of examples into batches of one fixed shape."""
 
-import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxseq._base import checks
-from jaxseq._data import tables
+from jaxseq._core.ragged import nest
+from jaxseq._data import host, tables
 from jaxseq._data.fields import Field
 from jaxseq._data.rows import Rows
 
@@ -39,24 +39,39 @@ class Batch(NamedTuple):
 jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batch")
 
 
+def _padded(
+    source: Rows | tables.Tables, plan: np.ndarray, first: int, batch: int, shards: int | None
+) -> Iterator[Batch]:
+    """The batches of the examples from `first` on, given which of their shards each goes to."""
+    counts = np.bincount(plan, minlength=shards or 1)
+    order = plan.argsort(kind="stable") if shards else None
+    indices = range(first, first + len(plan)) if order is None else first + order
+    bounds, stacks = host.offsets_of(counts), {}
+    for field, (parts, levels) in zip(source.fields, source.take(len(plan), order), strict=True):
+        values = field.narrowed(parts, levels, indices)
+        stacks[field.name] = field.pack(values, levels, bounds, batch)
+    masks = np.arange(batch) < counts[:, None]
+    for at in [...] if shards else range(len(counts)):
+        data = {name: nest(xs[-1][at], [x[at] for x in xs[:-1]]) for name, xs in stacks.items()}
+        yield Batch(data, masks[at])
+
+
 def _pack(examples: Any, ragged: list[Field], batch: int, shards: int | None) -> Iterator[Batch]:
     found = tables.as_source(examples, ragged)
     source = found if isinstance(found, tables.Tables) else Rows(found, ragged)
-    waiting: collections.deque[Sequence[int]] = collections.deque()
+    waiting: list[tuple[np.ndarray, int]] = []
 
     def release() -> Iterator[Batch]:
         for field in source.fields:
             field.finalise()
-        while waiting:
-            owners = waiting.popleft()
-            masks = np.arange(batch) < np.bincount(owners, minlength=shards or 1)[:, None]
-            parts = list(map(Batch, source.pack(owners, batch, shards or 1), masks))
-            yield jax.tree.map(lambda *xs: np.stack(xs), *parts) if shards else parts[0]
+        for plan, first in waiting:
+            yield from _padded(source, plan, first, batch, shards)
+        waiting.clear()
 
     count = 0
-    for owners in source.groups(batch, shards or 1):
-        waiting.append(owners)
-        count += len(owners)
+    for plan in source.plans(batch, shards or 1):
+        waiting.append((plan, count))
+        count += len(plan)
         if count > _LOOKAHEAD or all(field.dtype is not None for field in ragged):
             yield from release()
     yield from release()
@@ -84,7 +99,7 @@ def batches(
         examples: Any iterable of dicts with the same fields, each of one trailing shape. Or a
             table, whose columns are the fields: an Arrow table, stream, dataset or `ParquetFile`,
             a pandas or polars frame, a Hugging Face dataset, or an iterable of tables. A table
-            gives the batches that its rows would, over ten times as fast.
+            gives the batches that its rows would, and is read and packed in bulk.
         capacity: The slots for each ragged field; for a nested one, a number for each level.
         num_sequences: The rows of a batch.
         num_shards: Gives every leaf a leading shard axis, for `shard_map(jax.vmap(f))`. Sizes are

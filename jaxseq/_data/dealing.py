@@ -1,12 +1,15 @@
 """Deciding which examples share a batch, and which shard of it each one goes to."""
 
+import bisect
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-_BITS = 64
+from jaxseq._data import host
+
+_BITS = 48  # Of each digit: more than any sequence in memory has elements.
 _GUARD = 2 ** (_BITS - 1)
 
 
@@ -38,8 +41,9 @@ def deal(
     rooms, queue, owners = [empty] * shards, list(range(shards)), list[int]()
     for demand, load in examples:
         shard = queue[0] % shards  # Its entries are load * shards + shard.
-        if (rooms[shard] - demand) & guards == guards:
-            heapq.heapreplace(queue, queue[0] + load * shards)
+        if (left := rooms[shard] - demand) & guards == guards:
+            if shards > 1:
+                heapq.heapreplace(queue, queue[0] + load * shards)
         else:
             fits = [key for key in queue if (rooms[key % shards] - demand) & guards == guards]
             if not fits:
@@ -51,7 +55,8 @@ def deal(
             shard = min(fits) % shards
             queue[queue.index(min(fits))] += load * shards
             queue.sort()
-        rooms[shard] -= demand
+            left = rooms[shard] - demand
+        rooms[shard] = left
         owners.append(shard)
     if owners:
         yield owners
@@ -63,21 +68,26 @@ def as_demands(sizes: np.ndarray) -> Iterator[tuple[int, int]]:
     return zip(demands.tolist(), (1 + sizes.sum(0)).tolist(), strict=True)
 
 
-def cut(chunks: Iterable[np.ndarray], batch: int, capacities: Sequence[int]) -> Iterator[Any]:
-    """`deal` to one shard, by a search for each batch. Every example of the chunks must fit."""
-    limits = np.array([batch, *capacities])
-    room = limits
+def cut(chunks: Iterable[np.ndarray], batch: int, capacities: list[int]) -> Iterator[list[int]]:
+    """`deal` to one shard, with no work for each example. All of them must fit.
+
+    For each chunk of slots `[capacities, examples]`, yields the sizes of the batches it completes.
+    """
+    count, taken = 0, [0] * len(capacities)  # By the batch that is open.
     for sizes in chunks:
-        ends = np.zeros((len(limits), sizes.shape[1] + 1), np.int64)
-        ends[0, 1:], ends[1:, 1:] = 1, sizes
-        ends, start = ends.cumsum(1), 0
+        total, start, counts = sizes.shape[1], 0, []
+        ends = [host.offsets_of(row).data for row in sizes]
         while True:
-            most = zip(ends, ends[:, start] + room, strict=True)
-            stop = min(row.searchsorted(end, "right") for row, end in most) - 1
-            room, start = room - (ends[:, stop] - ends[:, start]), stop
-            if stop == sizes.shape[1] and room[0]:
+            stop = min(start + batch - count, total)
+            for end, capacity, used in zip(ends, capacities, taken, strict=True):
+                stop = bisect.bisect(end, end[start] + capacity - used, start, stop + 1) - 1
+            count += stop - start
+            if stop == total and count < batch:
+                taken = [
+                    used + end[stop] - end[start] for end, used in zip(ends, taken, strict=True)
+                ]
                 break
-            yield np.zeros(batch - room[0], int)
-            room = limits
-    if room[0] < batch:
-        yield np.zeros(batch - room[0], int)
+            counts.append(count)
+            start, count, taken = stop, 0, [0] * len(capacities)
+        yield counts
+    yield [count] if count else []

@@ -1,13 +1,18 @@
 """One field of a stream of examples, held to one dtype and shape."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxseq._base import dtypes, narrowing
-from jaxseq._core.ragged import nest
 from jaxseq._data import host
+
+_Levels = Sequence[np.ndarray]
+Flat = tuple[Sequence[np.ndarray], _Levels]
+"""A field of some examples: flat values, in parts of any dtypes, and each level's offsets."""
 
 
 class Field:
@@ -47,26 +52,37 @@ class Field:
             self.dtype, self.row = dtypes.canonical(self.guess[0]), self.guess[1]
         self.is_final = True
 
-    def pack(
-        self,
-        parts: Sequence[np.ndarray],
-        levels: Sequence[np.ndarray],
-        batch: int,
-        example_at: Callable[[int], int],
-    ) -> Any:
-        """Pads flat values, given in parts of any dtype, and their offsets to the fixed sizes."""
-        sizes, end = (batch, *self.capacities), 0
-        values = np.zeros((sizes[-1], *self.row), self.dtype)
+    def size(self, batch: int) -> int:
+        """Roughly how many numbers it takes in a batch."""
+        return batch + sum(self.capacities or [batch]) * math.prod(self.row)
+
+    def narrowed(self, parts: Sequence[np.ndarray], levels: _Levels, indices: Any) -> np.ndarray:
+        """Joins flat values of any dtypes, from the examples `indices`, in the field's."""
+        done = [np.zeros((0, *self.row), self.dtype)]
         for part in filter(len, parts):
             try:
-                values[end : end + len(part)] = narrowing.cast_exactly(part, self.dtype, "")
+                done.append(narrowing.cast_exactly(part, self.dtype, ""))
             except ValueError:
-                for slot in range(len(part)):  # To name the example.
-                    name = self.label(example_at(_outermost(end + slot, levels)))
-                    narrowing.cast_exactly(part[slot : slot + 1], self.dtype, name)
-            end += len(part)
-        self.warn_if_blurred(parts, values.dtype)
-        return nest(values, [_extended(*level) for level in zip(levels, sizes, strict=False)])
+                for slot, row in enumerate(part, sum(map(len, done))):  # To name the example.
+                    name = self.label(indices[_outermost(slot, levels)])
+                    narrowing.cast_exactly(np.asarray(row), self.dtype, name)
+                raise
+        self.warn_if_blurred(parts, done[0].dtype)
+        return done[1] if len(done) == 2 else np.concatenate(done)
+
+    def pack(
+        self, values: np.ndarray, levels: _Levels, bounds: np.ndarray, batch: int
+    ) -> list[Any]:
+        """Pads the rows between each two `bounds`. Returns stacks of offsets, then of values."""
+        stacks, sizes = [], (batch, *self.capacities)
+        for offsets, size in zip(levels, sizes, strict=False):
+            cuts = offsets[np.minimum(bounds[:-1, None] + np.arange(size + 1), bounds[1:, None])]
+            stacks.append((cuts - cuts[:, :1]).astype(np.int32))
+            bounds = offsets[bounds]
+        padded = np.zeros((len(bounds) - 1, sizes[-1], *self.row), self.dtype)
+        for i, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):
+            padded[i, : end - start] = values[start:end]
+        return [*stacks, padded]
 
     def warn_if_blurred(self, parts: Sequence[np.ndarray], dtype: np.dtype) -> None:
         if not self.has_warned:
@@ -83,13 +99,7 @@ def refuse_oversized(fields: Sequence[Field], index: int, sizes: Sequence[int]) 
     ) from None
 
 
-def _outermost(slot: int, levels: Sequence[np.ndarray]) -> int:
+def _outermost(slot: int, levels: _Levels) -> int:
     for offsets in reversed(levels):
         slot = int(offsets.searchsorted(slot, "right")) - 1
     return slot
-
-
-def _extended(offsets: np.ndarray, batch: int) -> Any:
-    result = np.full(batch + 1, offsets[-1], np.int32)
-    result[: len(offsets)] = offsets
-    return result

@@ -25,9 +25,8 @@ def require(module: str, extra: str) -> Any:
 def offsets_of(lengths: Any, batch: int | None = None) -> np.ndarray:
     """Offsets for `lengths`, followed by empty sequences up to `batch`."""
     offsets = np.zeros((len(lengths) if batch is None else batch) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1 : len(lengths) + 1])
-    offsets[len(lengths) + 1 :] = offsets[len(lengths)]
-    return offsets
+    offsets[1 : len(lengths) + 1] = lengths
+    return offsets.cumsum()
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:
@@ -69,13 +68,13 @@ def refuse_nulls(
     """Refuses any flat element that `nulls` flags. The outermost rows count from `first`."""
     if not nulls.any():
         return
-    slot, places = int(np.unravel_index(nulls.argmax(), nulls.shape)[0]), []
+    slot, places = int(np.unravel_index(nulls.argmax(), nulls.shape)[0]), list[str]()
     for offsets in reversed(levels):
         owner = int(offsets.searchsorted(slot, "right")) - 1
         places.append(f"{'sequence' if places else 'element'} {slot - offsets[owner]}")
         slot = owner
     places.append(f"{'sequence' if places else 'row'} {first + slot}")
-    host_arrays.refuse_nulls(name, np.count_nonzero(nulls), " of ".join(places))
+    host_arrays.refuse_nulls(name, int(nulls.sum()), " of ".join(places))
 
 
 def assemble(data: Column, name: str) -> Ragged[Any]:

@@ -1,5 +1,6 @@
 """Examples that come one by one, as dicts."""
 
+import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxseq._base import checks, host_arrays
 from jaxseq._data import dealing, host, lists
-from jaxseq._data.fields import Field, refuse_oversized
+from jaxseq._data.fields import Field, Flat, refuse_oversized
 
 _INT64 = np.dtype(np.int64)
 _Part = tuple[int, bytes, np.dtype]
@@ -51,10 +52,11 @@ class _Reader:
 
     def sequence(self, value: Any, index: int, sizes: list[int]) -> Any:
         """Appends to `sizes` the slots that it takes."""
-        part = None
         if type(value) is np.ndarray and value.dtype is self.known and value.ndim == 1:
-            part = len(value), value.tobytes(), value.dtype
-        elif type(value) is list and self.known is _INT64 and value and type(value[0]) is int:
+            sizes.append(length := len(value))
+            return length, value.tobytes(), self.known
+        part = None
+        if type(value) is list and self.known is _INT64 and value and type(value[0]) is int:
             try:
                 part = len(value), array("q", value).tobytes(), _INT64
             except (TypeError, OverflowError):
@@ -64,7 +66,9 @@ class _Reader:
         return part
 
     def any_sequence(self, value: Any, index: int) -> _Part:
-        rows = self.convert([] if host_arrays.is_null_list(value) else value, index)
+        if host_arrays.is_null_list(value) or (type(value) is list and not value):
+            return 0, b"", _INT64
+        rows = self.convert(value, index)
         if not rows.ndim:
             raise ValueError(
                 f"{self.field.label(index)} has a capacity, so it must be a sequence; "
@@ -83,29 +87,28 @@ class _Reader:
         sizes.extend(map(sum, [*outer, inner]))
         return parts, outer
 
-    def joined(self, parts: Sequence[_Part]) -> list[np.ndarray]:
-        filled = [part for part in parts if part[0]]
-        if filled and len({part[2] for part in filled}) == 1:
-            lengths, data, kinds = zip(*filled, strict=True)
-            filled = [(sum(lengths), b"".join(data), kinds[0])]
-        return [np.frombuffer(x, dtype).reshape(n, *self.field.row) for n, x, dtype in filled]
+    def joined(self, parts: Sequence[_Part]) -> tuple[list[np.ndarray], Sequence[int]]:
+        """Their rows in as few arrays as can be, and their lengths."""
+        lengths, data, kinds = zip(*parts, strict=True) if parts else ((), (), ())
+        filled = set(itertools.compress(kinds, lengths))
+        if len(filled) == 1:
+            parts = [(sum(lengths), b"".join(data), filled.pop())]
+        row = self.field.row
+        return [np.frombuffer(x, dtype).reshape(n, *row) for n, x, dtype in parts if n], lengths
 
-    def pack(self, items: Sequence[Any], indices: Sequence[int], batch: int) -> Any:
-        depth, kinds = len(self.field.capacities), set(map(type, items))
-        lengths: list[Any] = []
+    def flat(self, items: Sequence[Any]) -> Flat:
+        """Joins what `read` returned."""
+        depth, outer = len(self.field.capacities), []
         if depth > 1:
-            lengths = [[n for _, outer in items for n in outer[i]] for i in range(depth - 1)]
+            outer = [[n for _, theirs in items for n in theirs[i]] for i in range(depth - 1)]
             items = [part for parts, _ in items for part in parts]
         if depth:
-            lengths.append([part[0] for part in items])
-        if depth or kinds <= {tuple}:
-            parts = self.joined(items)
-        elif len(kinds) == 1:
-            parts = [np.array(items)]
-        else:
-            parts = [self.joined([x])[0] if type(x) is tuple else np.array([x]) for x in items]
-        levels = list(map(host.offsets_of, lengths))
-        return self.field.pack(parts, levels, batch, indices.__getitem__)
+            values, lengths = self.joined(items)
+            return values, list(map(host.offsets_of, [*outer, lengths]))
+        values = []
+        for same in (list(group) for _, group in itertools.groupby(items, type)):
+            values += self.joined(same)[0] if type(same[0]) is tuple else [np.array(same)]
+        return values, []
 
 
 class Rows:
@@ -116,8 +119,7 @@ class Rows:
         self.readers: list[_Reader] = []
         self.names: set[Any] = set()
         self.items: list[Any] = []  # Flat: a list for each example would keep the collector busy.
-        self.first = 0  # The number of the first example that is held.
-        self.last: tuple[int, list[int]] = 0, []
+        self.sizes: list[int] = []  # The slots that the last example needs.
 
     def check_fields(self, example: Any, index: int) -> None:
         """Learns the fields from the first example, and holds the others to them."""
@@ -138,32 +140,32 @@ class Rows:
             raise ValueError(f"Example {index} has the field {name!r}, which example 0 is missing.")
 
     def demands(self) -> Iterator[tuple[int, int]]:
+        keep, as_demand = self.items.append, dealing.as_demand
         for index, example in enumerate(self.examples):
             if type(example) is not dict or example.keys() != self.names or not index:
                 self.check_fields(example, index)
+                reads = [(reader.field.name, reader.read) for reader in self.readers]
             sizes: list[int] = []
-            for reader in self.readers:
-                self.items.append(reader.read(example[reader.field.name], index, sizes))
-            self.last = index, sizes
-            yield dealing.as_demand(sizes), 1 + sum(sizes)
+            self.sizes = sizes
+            for name, read in reads:
+                keep(read(example[name], index, sizes))
+            yield as_demand(sizes), sum(sizes, 1)
 
-    def groups(self, batch: int, shards: int) -> Iterator[Sequence[int]]:
-        """For each batch, the shard of each of its examples."""
-        capacities = [size for field in self.fields for size in field.capacities]
+    def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
+        """For the next examples, which shard of the next batches each goes to."""
+        capacities, count = [size for field in self.fields for size in field.capacities], 0
         try:
-            yield from dealing.deal(self.demands(), batch, capacities, shards)
+            for owners in dealing.deal(self.demands(), batch, capacities, shards):
+                yield np.array(owners) if shards > 1 else np.zeros(len(owners), int)
+                count += len(owners)
         except dealing.DoesNotFit:
-            refuse_oversized(self.fields, *self.last)
+            refuse_oversized(self.fields, count, self.sizes)
 
-    def pack(self, owners: Sequence[int], batch: int, shards: int) -> Iterator[dict[Any, Any]]:
-        """Hands out the next examples: the data of each shard."""
-        step, first = len(self.readers), self.first
-        items, self.first = self.items[: len(owners) * step], first + len(owners)
-        del self.items[: len(items)]
-        for shard in range(shards):
-            rows = np.flatnonzero(np.equal(owners, shard)).tolist()
-            indices = [first + row for row in rows]
-            yield {
-                reader.field.name: reader.pack([items[j * step + i] for j in rows], indices, batch)
-                for i, reader in enumerate(self.readers)
-            }
+    def take(self, count: int, order: np.ndarray | None) -> list[Flat]:
+        """Hands out every field of the next `count` examples, perhaps in another `order`."""
+        step = len(self.readers)
+        columns = [self.items[i : count * step : step] for i in range(step)]
+        del self.items[: count * step]
+        if order is not None:
+            columns = [list(map(column.__getitem__, order.tolist())) for column in columns]
+        return list(map(_Reader.flat, self.readers, columns))

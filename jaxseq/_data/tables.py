@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxseq._data import arrow, dealing, host
-from jaxseq._data.fields import Field, refuse_oversized
+from jaxseq._data.fields import Field, Flat, refuse_oversized
 from jaxseq._data.host import Column
 
 _ROWS = 2**14  # Converted at a time, at most.
+_AT_ONCE = 2**18  # Numbers in the batches that are padded together, and so share their memory.
 _Chunk = dict[Any, Any]
 """Arrow arrays of one length, by name."""
 
@@ -78,7 +79,7 @@ class Tables:
         self.tables, self.fields, self.as_python = tables, list(ragged), as_python
         self.held: list[list[Column]] = []  # For each chunk that is not used up, all fields.
         self.used = 0  # Rows of the first of them.
-        self.first = self.count = 0  # The first example that is held, and how many were read.
+        self.count = 0  # How many examples have been read.
 
     def convert(self, chunk: _Chunk, field: Field) -> Column:
         name, depth = f"Field {field.name!r}", len(field.capacities)
@@ -112,13 +113,13 @@ class Tables:
                 part = {name: x.slice(start, _ROWS) for name, x in chunk.items()}
                 self.check_fields(part)
                 self.held.append([self.convert(part, field) for field in self.fields])
-                count, ends = self.held[-1][0].rows, []
+                count, ends = self.held[-1][0].rows, list[np.ndarray]()
                 for column in self.held[-1]:
                     ends += itertools.accumulate(column.levels, lambda at, level: level[at])
                 self.count += count
                 yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
 
-    def groups(self, batch: int, shards: int) -> Iterator[Sequence[int]]:
+    def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
         capacities = np.array([size for field in self.fields for size in field.capacities], int)
         oversized: list[Any] = []
 
@@ -132,10 +133,13 @@ class Tables:
 
         limits = batch, capacities.tolist()
         if shards == 1:
-            yield from dealing.cut(fitting(), *limits)
+            for counts in dealing.cut(fitting(), *limits):
+                most = _AT_ONCE // sum((field.size(batch) for field in self.fields), 1) + 1
+                for some in (counts[i : i + most] for i in range(0, len(counts), most)):
+                    yield np.repeat(np.arange(len(some)), some)
         else:
             demands = itertools.chain.from_iterable(map(dealing.as_demands, fitting()))
-            yield from dealing.deal(demands, *limits, shards)
+            yield from map(np.array, dealing.deal(demands, *limits, shards))
         if oversized:
             refuse_oversized(self.fields, *oversized)
 
@@ -150,28 +154,16 @@ class Tables:
                 self.held, self.used = self.held[1:], 0
         return taken
 
-    def pack(self, owners: Sequence[int], batch: int, shards: int) -> Iterator[dict[Any, Any]]:
-        chunks, first, self.first = (
-            self.next_rows(len(owners)),
-            self.first,
-            self.first + len(owners),
-        )
-        ends = np.cumsum([chunk[0].rows for chunk in chunks])
-        shard_of = np.asarray(owners)
-        for shard in range(shards):
-            mine, (rows,) = chunks, np.nonzero(shard_of == shard)
-            if shards > 1:
-                masks = np.split(shard_of == shard, ends[:-1])
-                mine = [[x.take(mask) for x in xs] for xs, mask in zip(chunks, masks, strict=True)]
-            yield {
-                field.name: _pack(field, parts, first + rows, batch)
-                for field, *parts in zip(self.fields, *mine, strict=True)
-            }
+    def take(self, count: int, order: np.ndarray | None) -> list[Flat]:
+        return [_flat(parts, order) for parts in zip(*self.next_rows(count), strict=True)]
 
 
-def _pack(field: Field, parts: Sequence[Column], indices: np.ndarray, batch: int) -> Any:
-    levels = parts[0].levels
+def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
+    values, levels = [part.values for part in parts], parts[0].levels
     if len(parts) > 1:
         each = zip(*(part.levels for part in parts), strict=True)
         levels = [host.offsets_of(np.concatenate(list(map(np.diff, xs)))) for xs in each]
-    return field.pack([part.values for part in parts], levels, batch, indices.item)
+    if order is None:
+        return values, levels
+    whole = Column(np.concatenate(list(filter(len, values)) or values[:1]), levels).take(order)
+    return [whole.values], whole.levels

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._base import platform
+from jaxseq._base.indexing import where_rows
 from jaxseq._kernels import neighbours, patches
 from jaxseq._kernels.cpu import convolution as cpu
 from jaxseq._kernels.gather_scatter import gather
@@ -20,7 +21,7 @@ _TAPS = 8  # In each product, times the stride: their inputs take 8 times the ro
 
 @platform.transparent_kernel(cpu=cpu.block_by_block)
 def convolve(x: Array, kernel: Array, reach: Reach, window: Window, precision: Any) -> Array:
-    """`[N, G * D]` by a kernel `[K, D, G, F]` to a row `[G * F]` for each window."""
+    """`[N, G * D]` by a kernel `[K, D, G, F]` to `[G * F]` for each window, and a zero tail."""
 
     def add_taps(x: Array, total: Array, taps: Array, first: int) -> Any:
         steps = window.steps[first : first + len(taps)]
@@ -32,8 +33,9 @@ def convolve(x: Array, kernel: Array, reach: Reach, window: Window, precision: A
         # Each product waits for the one before, in the gradient too, so they share one buffer.
         return lax.optimization_barrier((x, total)) if len(kernel) > at_once else (x, total)
 
-    at_once = _TAPS * window.stride
+    # A depthwise product fuses with its reads, and so stores none.
+    at_once = max(len(kernel), 1) if patches.is_depthwise(kernel) else _TAPS * window.stride
     total = jnp.zeros((len(reach.slot), kernel.shape[2] * kernel.shape[3]), x.dtype)
     for j in range(0, len(kernel), at_once):
         x, total = jax.checkpoint(add_taps, static_argnums=3)(x, total, kernel[j : j + at_once], j)
-    return total
+    return where_rows(reach.used, total)

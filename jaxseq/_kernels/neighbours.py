@@ -45,6 +45,11 @@ class Reach(NamedTuple):
     before: Array
     after: Array
 
+    @property
+    def used(self) -> Array:
+        """Which windows lie before the tail."""
+        return self.before + self.after > 0
+
 
 def reach(offsets: Array, capacity: int) -> Reach:
     """Of one window for each slot."""
@@ -70,7 +75,7 @@ def lay_out(offsets: Array, slots: int, window: Window) -> tuple[Reach, Array]:
 def at(reach: Reach, steps: Any) -> Array:
     """The slots `steps` away in the same sequence, or -1: `[M]`, or `[M, K]` for K steps."""
     slot, before, after = (per_row(x, 1 + np.ndim(steps)) for x in reach)
-    steps = np.asarray(steps, np.int32)[None]
+    steps = jnp.asarray(steps, np.int32)[None]
     return jnp.where((steps >= -before) & (steps < after), slot + steps, -1)
 
 

@@ -2,10 +2,15 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxseq._base.indexing import from_blocks
+
+
+def is_depthwise(kernel: Array | jax.ShapeDtypeStruct) -> bool:
+    return bool(kernel.shape[1] == 1 < kernel.shape[2])
 
 
 def product(patches: Array, kernel: Array, precision: Any) -> Array:
@@ -14,7 +19,7 @@ def product(patches: Array, kernel: Array, precision: Any) -> Array:
     if groups == 1:
         flat = patches.reshape(rows, taps * inputs)
         return jnp.dot(flat, from_blocks(kernel[:, :, 0]), precision=precision)
-    if inputs == 1:  # As a stack of matrix products, each would have a single column.
+    if is_depthwise(kernel):  # As a stack of matrix products, each would have a single column.
         result = (patches[..., None] * kernel[None, :, 0]).sum(1, kernel.dtype)
     else:
         split = patches.reshape(rows, taps, groups, inputs)

@@ -11,31 +11,32 @@ from jaxseq._base.indexing import iota, take_rows, where_rows
 from jaxseq._base.transforms import jit
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.ragged import Ragged, V, nest_each, unpack
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import runs, validity
+from jaxseq._kernels import runs, segment_reduce, validity
 from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.offsets import Levels
 
 
 @jit(4)
 def _cartesian(a: Array, levels: Levels, b: Array, theirs: Levels, capacity: int) -> Any:
-    (a_starts, rows), (b_starts, columns) = (
-        runs.runs_of(offset_math.innermost(x)) for x in (levels, theirs)
+    cuts, their_cuts = offset_math.innermost(levels), offset_math.innermost(theirs)
+    rows, (starts, columns) = offset_math.lengths(cuts), runs.runs_of(their_cuts)
+    fits = rows <= capacity // jnp.maximum(columns, 1)
+    offsets = validity.from_lengths(where_rows(fits, rows * columns, -1), capacity)
+    # The pairs of one slot of `a` are a run, as long as the sequence of `b` and read from it.
+    facts = jnp.stack([offsets[:-1] - cuts[:-1] * columns, columns, starts], 1)
+    base, width, start = take_rows(facts, offset_math.segment_ids(cuts, len(a))).T
+    end = jnp.minimum(offsets[-1], capacity)
+    begins = jnp.clip(
+        where_rows(offset_math.used(cuts, len(a)), base + iota(len(a)) * width, end), 0, end
     )
-    divisors = jnp.maximum(columns, 1)
-    offsets = validity.from_lengths(
-        where_rows(rows <= capacity // divisors, rows * columns, -1), capacity
-    )
-    facts = jnp.stack([offsets[:-1], divisors, a_starts, b_starts], 1)
-    start, width, *firsts = take_rows(facts, offset_math.segment_ids(offsets, capacity)).T
-    places, used = jnp.divmod(iota(capacity) - start, width), offset_math.used(offsets, capacity)
+    pairs = jnp.append(begins, end)
+    first = segment_reduce.broadcast(a, pairs, capacity)
+    second = gather(b, runs.sources(start, pairs, capacity))
     offsets = validity.inherit(offsets, capacity, levels[-1], len(a))
     offsets = validity.inherit(offsets, capacity, theirs[-1], len(b))
-    return tuple(
-        nest(gather(x, where_rows(used, first + place, -1)), (*levels[:-1], offsets))
-        for x, first, place in zip((a, b), firsts, places, strict=True)
-    )
+    return nest_each((first, second), (*levels[:-1], offsets))
 
 
 def cartesian(

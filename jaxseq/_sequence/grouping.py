@@ -154,7 +154,7 @@ def group_by(values: PyTree, keys: Values, num_sequences: int) -> PyTree:
         return isinstance(x, Ragged) or (type(x) in (list, tuple) and not _are_columns(x, len(ids)))
 
     given, structure = jax.tree.flatten(values, is_leaf)
-    leaves = []
+    leaves: list[tuple[Array, Levels]] = []
     for leaf in given or [values]:
         slots, ids, batch = _check_ids(leaf, ids, "keys", num_sequences)
         leaves.append(unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ()))

@@ -59,7 +59,7 @@ def split(
     needed = None
     if capacity is not None and host is not None and lengths is not None:
         firsts = (lengths.cumsum() - lengths)[lengths > 0]
-        needed = np.count_nonzero(host) + np.count_nonzero(~host[firsts])
+        needed = int(np.count_nonzero(host) + np.count_nonzero(~host[firsts]))
     size = checks.fit(needed, len(flags) if capacity is None else capacity, "capacity", "pieces")
     return _split(values, levels, flags, at, size)
 

@@ -87,7 +87,7 @@ def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged
         raise ValueError(
             f"mask must hold only 0 and 1, got {strays[0]}. Compare it, as in mask != 0."
         )
-    needed = None if host is None else np.count_nonzero(host)
+    needed = None if host is None else int(np.count_nonzero(host))
     return _from_mask(
         x, mask, checks.fit(needed, mask.size if capacity is None else capacity, "capacity")
     )

@@ -64,10 +64,10 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
         >>> js.searchsorted(js.from_list([[1, 3, 3], [5]]), js.from_list([[3, 9], [0]]))
         Ragged([[1, 3], [0]], dtype=int32, capacity=3)
     """
-    (values, levels), (wanted, theirs) = unpacking.unpack_real(r), unpack(x, "x")
+    (values, levels), (wanted, own_levels) = unpacking.unpack_real(r), unpack(x, "x")
     checks.check_real(wanted.dtype, "x")
     right = checks.as_choice(side, "side", ["left", "right"]) == "right"
-    theirs = unpacking.side_by_side(theirs, levels, "x", "r")
+    theirs = unpacking.side_by_side(own_levels, levels, "x", "r")
     if values.shape[1:] != wanted.shape[1 : values.ndim]:
         raise ValueError(
             f"x must have the trailing shape {values.shape[1:]} of r, got {wanted.shape[1:]}."

@@ -42,7 +42,9 @@ def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
     return needed
 
 
-_take_rows = jit()(lambda x, index: gather(x, index, jnp.asarray(dtypes.missing(x.dtype))))
+@jit()
+def _take_rows(x: Array, index: Array) -> Array:
+    return gather(x, index, jnp.asarray(dtypes.missing(x.dtype)))
 
 
 def take(r: Tree, index: Values, *, capacity: _Sizes | Mapping[Any, _Sizes] = None) -> Tree:

@@ -14,7 +14,8 @@ from jaxseq._kernels.gather_scatter import gather
 @sliding.per_window
 def _windows(x: Array, reach: neighbours.Reach, fill: Array, *, window: neighbours.Window) -> Array:
     source = neighbours.at(reach, window.steps)
-    return where_rows(source >= 0, gather(x, source, repeats=window.size), fill)
+    found = where_rows(source >= 0, gather(x, source, repeats=window.size), fill)
+    return where_rows(reach.used, found)
 
 
 def windows(

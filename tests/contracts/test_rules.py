@@ -120,6 +120,7 @@ def test_the_kernels_for_a_gpu_agree(other):
         assert_close(np.vdot(grad, direction), (at[1] - at[0]) / 2e-4, 1e-4)
 
 
+@pytest.mark.unforced
 def test_rule_1_eager_calls_compile_once(op):
     first, second = batch(), batch(OTHER_LENGTHS, seed=1)
     with count_compilations() as seen:
@@ -188,6 +189,7 @@ def test_rule_1_grad_of_shard_map_vmap_scan_and_remat(op):
     assert_trees_close(results, stack([single[1] for single in singles]))
 
 
+@pytest.mark.unforced
 def test_rule_1_exports_for_every_platform(op):
     r = batch()
     exported = jax.export.export(compiled(op), platforms=["cpu", "cuda", "tpu"])(
@@ -198,6 +200,7 @@ def test_rule_1_exports_for_every_platform(op):
     assert_trees_close(restored.call(r.values, r.offsets), run(op, r))
 
 
+@pytest.mark.unforced
 def test_rule_2_new_lengths_never_retrace(op):
     chex.clear_trace_counter()
     traced_once = jax.jit(chex.assert_max_traces(lambda r: op.fn(r), n=1))

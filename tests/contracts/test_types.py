@@ -38,6 +38,17 @@ def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.L
     assert_type(r.map(jax.numpy.tanh), Ragged[Array])
     assert_type(js.map(jax.numpy.hypot, r, r), Ragged[Array])
     assert_type(r[1:], Ragged[Array])
+    assert_type(r[:, 1:], Ragged[Array])
+    assert_type(r[r > 0], Ragged[Array])
+    assert_type(r[:, 0], Array)
+    assert_type(js.where(r > 0, r, 0), Ragged[Array])
+    assert_type(js.flatten(js.split(r, r > 0)), Ragged[Array])
+    assert_type(js.unique(r, return_counts=True), tuple[Ragged[Array], Ragged[Array]])
+    assert_type(js.median(r), Array)
+    assert_type(js.gather(x, r), Ragged[Array])
+    assert_type(js.take_along(r, js.argmax(r)), Array)
+    assert_type(js.filter({"x": r}, r > 0), dict[str, Ragged[Array]])
+    assert_type(js.group_by(x, x, 2), Ragged[Array])
     assert_type(js.from_list([[1]]), Ragged[Array])
     assert_type(js.from_list([[[1]]], levels=2), Ragged[Ragged[Array]])
     assert_type(js.from_lengths(np.ones(3), [3]), Ragged[Array])
@@ -70,7 +81,7 @@ def test_no_public_function_returns_a_bare_any():
     functions = [fn for fn in map(vars(js).get, js.__all__) if inspect.isfunction(fn)]
     signatures = [form for fn in functions for form in typing.get_overloads(fn) or [fn]]
     vague = {fn.__name__ for fn in signatures if fn.__annotations__["return"] is typing.Any}
-    assert vague == {"map"}  # Its second overload gives whatever pytree the function returns.
+    assert vague == {"map", "group_by"}  # Their last overloads give pytrees of any structure.
 
 
 def test_every_ignore_has_a_reason():
