@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search test test-core lint bench accelerators docs notebooks dist
+.PHONY: demo search recommender test test-core lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -17,6 +17,10 @@ demo: $(VENV)/.has-examples
 # make search QUERY='parse a date' MODEL=folder
 search: $(VENV)/.has-search
 	$(BIN)/python examples/semantic_search.py $(if $(MODEL),--model "$$MODEL") -- "$$QUERY"
+
+# Run it again with a larger ARGS='--epochs 12', and it resumes.
+recommender: $(VENV)/.has-recommender
+	$(BIN)/python examples/recommender.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)

@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 import jaxseq as js
@@ -101,6 +102,29 @@ def bags():
     yield case("embedding_bag padded", padded, obvious.padded_mean_bag, TABLE, IDS)
     largest = partial(js.embedding_bag, mode="max")
     yield case("embedding_bag max", largest, partial(obvious.bag, "max"), TABLE, IDS)
+
+
+def large_tables():
+    rows, optimizer, ids = 2_000_000, optax.adam(0.01), batch(1024, 20_480, dtype="int32")
+    table = array(rows, 32)
+    yield case(
+        "unique_ids",
+        partial(js.unique_ids, num_rows=rows),
+        lambda r: jnp.unique(r.values, size=r.capacity, fill_value=rows, return_inverse=True),
+        ids,
+        smooth=False,
+    )
+    yield case(
+        "update_rows",
+        *(partial(fn, optimizer) for fn in (js.update_rows, obvious.update_rows)),
+        *(
+            table,
+            jax.eval_shape(optimizer.init, table),
+            ints(ids.capacity),
+            array(ids.capacity, 32),
+        ),
+        smooth=False,
+    )
 
 
 def within_sequences():
@@ -449,6 +473,7 @@ def with_gradient(fn, args):
 FAMILIES = (
     pooling,
     bags,
+    large_tables,
     within_sequences,
     ranking,
     rearranging,

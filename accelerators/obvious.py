@@ -112,6 +112,14 @@ def padded_mean_bag(table, ids):
     return total / jnp.maximum(pooled("sum", ids, real.astype(table.dtype)), 1)[:, None]
 
 
+def update_rows(optimizer, table, state, rows, grads):
+    rows, places = jnp.unique(rows, size=len(rows), fill_value=len(table), return_inverse=True)
+    params, given = jax.tree.map(lambda x: x[rows] if x.ndim else x, (table, state))
+    updates, after = optimizer.update(jnp.zeros_like(grads).at[places].add(grads), given, params)
+    new = params + updates, after
+    return jax.tree.map(lambda x, y: x.at[rows].set(y) if x.ndim else y, (table, state), new)
+
+
 def reverse(r):
     ids = owners(r)
     return r.values[r.offsets[ids] + r.offsets[ids + 1] - 1 - jnp.arange(r.capacity)]

@@ -4,6 +4,7 @@ import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxseq as js
@@ -156,6 +157,32 @@ def test_writing_a_few_rows_of_a_donated_table_costs_those_rows(mode, dtype):
     args = array(2_000_000, 32, dtype=dtype), array(1000, 32, dtype=dtype), ints(1000)
     executable = h100.build(lambda *args: js.spread(*args, mode=mode), *args, donate_argnums=0)
     assert h100.count(executable).scratch <= 8 * size(args[1:])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_training_step_on_a_donated_table_costs_the_rows_it_touches(dtype):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01))
+
+    def step(table, state, ids):
+        rows, local = js.unique_ids(ids, len(table))
+        part = js.gather(table, rows, fill=0)
+        grads = jax.grad(lambda part: (js.embedding_bag(part, local) ** 2).sum())(part)
+        return js.update_rows(optimizer, table, state, rows, grads)
+
+    table, ids = array(2_000_000, 32, dtype=dtype), batch(1024, 20_480, dtype="int32")
+    state = jax.eval_shape(optimizer.init, table)
+    executable = h100.build(step, table, state, ids, donate_argnums=(0, 1))
+    program = h100.count(executable)
+    assert (program.waits, bool(program.half_atomics)) == (0, False)
+    assert program.scratch <= 8 * ids.capacity * 32 * 4
+    # All that has the shape of the table is its three leaves, and one scatter into each.
+    text = executable.as_text()
+    assert set(re.findall(r"= \w+\[2000000,32\]\S* ([\w-]+)\(", text)) == {
+        "parameter",
+        "scatter",
+        "fusion",
+    }
+    assert len(re.findall(r"= \w+\[2000000,32\]\S* fusion\(", text)) == 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

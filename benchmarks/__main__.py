@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import measure, report, usability
 
-from benchmarks import pooling, ordering, movement, recurrent, convolution, pairs, model  # noqa: F401  # isort: skip
+from benchmarks import pooling, ordering, movement, recurrent, convolution, tables, pairs, model  # noqa: F401  # isort: skip
 from benchmarks.workload import WORKLOADS
 
 

@@ -37,9 +37,9 @@ def race(calls, rounds=2, repeats=9):
     return times
 
 
-def compiled(fn, *args):
+def compiled(fn, *args, donated=()):
     """Returns a call of the compiled `fn`, its compile time in seconds and its scratch in MB."""
-    lowered = jax.jit(fn).lower(*args)
+    lowered = jax.jit(fn, donate_argnums=donated).lower(*args)
     start = time.perf_counter()
     executable = lowered.compile()
     seconds = time.perf_counter() - start
@@ -47,10 +47,10 @@ def compiled(fn, *args):
     return lambda: executable(*args), seconds, scratch
 
 
-def compile_seconds(fn, *args):
+def compile_seconds(fn, *args, donated=()):
     """The time to compile `fn` from empty caches."""
     jax.clear_caches()
-    return compiled(fn, *args)[1]
+    return compiled(fn, *args, donated=donated)[1]
 
 
 def first_array(result):
@@ -59,10 +59,13 @@ def first_array(result):
 
 
 def check_agreement(calls, tolerance, shared_rows):
+    """Calls each once, so that those which train stay in step."""
     expected = first_array(calls["jaxseq"]())[shared_rows[0]]
     scale = np.abs(expected[np.isfinite(expected)]).max()
     for name, call in calls.items():
-        got = first_array(call())[shared_rows[name != "jaxseq"]]
+        if name == "jaxseq":
+            continue
+        got = first_array(call())[shared_rows[1]]
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
@@ -78,11 +81,13 @@ def run_workload(workload, rates):
     case = workload.build()
     jax.clear_caches()
     start = time.perf_counter()
-    ours, seconds, scratch = compiled(case.jaxseq, *case.args)
+    ours, seconds, scratch = compiled(case.jaxseq, *case.args, donated=case.donated)
     first_call = time.perf_counter() - start
     calls = {"jaxseq": case.whole or ours, **case.peers}
     if case.obvious:
         calls["obvious"] = compiled(case.obvious, *case.args)[0]
+    if case.dense:
+        calls["obvious"] = case.dense
     if case.bucketed:
         calls["bucketed"] = case.bucketed
     check_agreement(calls, case.tolerance, case.shared_rows)
@@ -96,7 +101,7 @@ def run_workload(workload, rates):
         "ratio": times["jaxseq"] / times[peer],
         "must": workload.must,
         "floor_ms": 1e3 * max(case.bytes / rates[0], case.flops / rates[1]),
-        "compile_s": min(seconds, compile_seconds(case.jaxseq, *case.args)),
+        "compile_s": min(seconds, compile_seconds(case.jaxseq, *case.args, donated=case.donated)),
         "trace_s": first_call - seconds,
         "scratch_mb": scratch,
     }

@@ -29,6 +29,8 @@ class Case:
     flops: int = 0
     bucketed: Callable[[], Any] | None = None
     whole: Callable[[], Any] | None = None  # What is timed, if the job takes several calls.
+    dense: Callable[[], Any] | None = None  # The obvious JAX, if it keeps state between calls.
+    donated: tuple[int, ...] = ()
     shared_rows: tuple[Any, Any] = (..., ...)  # Those that must agree: ours, and the others'.
     tolerance: float = 2e-3  # Of the largest magnitude; the baselines drift by this much.
 

@@ -15,6 +15,8 @@ from jaxseq._nn.convolution import conv1d
 from jaxseq._nn.embedding import embedding_bag
 from jaxseq._nn.knn import knn
 from jaxseq._nn.products import gram, matmul
+from jaxseq._nn.unique_ids import unique_ids
+from jaxseq._nn.update_rows import update_rows
 from jaxseq._recurrent.cells import gru_cell, lstm_cell
 from jaxseq._recurrent.layers import gru, lstm, rnn
 from jaxseq._recurrent.params import GRUParams, LSTMParams, rnn_from_torch
@@ -132,6 +134,8 @@ __all__ = [
     "to_torch",
     "top_k",
     "unique",
+    "unique_ids",
+    "update_rows",
     "var",
     "where",
     "windows",

@@ -261,6 +261,38 @@ def paired(r):
     return first * second
 
 
+def looked_up(r):
+    """Slot t of each sequence reads its slot t // 2, through the distinct rows."""
+    flat = r.flat_values
+    ids = r.with_flat_values(np.arange(len(flat), dtype=np.int32)) - (positions(r) + 1) // 2
+    rows, local = js.unique_ids(ids, len(flat))
+    return js.gather(js.gather(flat, rows, fill=0), local)
+
+
+class Squaring:
+    """An optimizer with a state for each row, and a count."""
+
+    def update(self, grads, state, params):
+        total = state[0] + grads * grads
+        return params * total / 4, (total, state[1] + 1)
+
+
+def stepped(r):
+    """The padded sequence is a table, of which one row gets two gradients."""
+
+    def step(x, n):
+        rows = jnp.stack([n // 2, T + 0 * n, n // 2])
+        return js.update_rows(Squaring(), x, (jnp.ones_like(x), 0), rows, x[:3])[0]
+
+    return on_padded(step)(r)
+
+
+def reference_stepped(s):
+    out = pad(s)
+    out[len(s) // 2] *= 1 + (1 + (out[0] + out[2]) ** 2) / 4
+    return out
+
+
 DENSE = {"nests": False, "padded": True, "single": False}
 FLAT = {"nests": False, "single": False}
 RECURRENT = {"floats": True, "slow": True, **FLAT}
@@ -427,6 +459,8 @@ OPS = [
         lambda r: js.gather(r.flat_values, r.with_flat_values(np.arange(len(r.flat_values)))),
         lambda s: s,
     ),
+    Op("unique_ids", looked_up, lambda s: s[np.arange(len(s)) // 2], single=False),
+    Op("update_rows", stepped, reference_stepped, floats=True, **DENSE),
     Op("attention", attended, reference_attended, floats=True, **FLAT),
     Op(
         "knn",

@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import jaxseq as js
-from examples import data_parallel, speaker_id
+from examples import data_parallel, recommender, speaker_id
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -52,6 +53,16 @@ def test_the_demo_reaches_95_percent_with_one_trace(capsys):
     output = capsys.readouterr().out
     assert "training step traces: 1\n" in output
     assert float(re.search(r"test accuracy: (\d+\.\d)%", output)[1]) >= 95
+
+
+def test_the_recommender_beats_its_baseline_and_resumes(tmp_path, capsys):
+    straight = recommender.main(tmp_path, 2)
+    baseline, model = map(float, re.findall(r"RMSE.*: (\S+)", capsys.readouterr().out))
+    assert model < 0.9 * baseline
+    shutil.rmtree(tmp_path / "checkpoints")
+    recommender.main(tmp_path, 1)
+    assert (recommender.main(tmp_path, 2) == straight).all()
+    assert "resuming after epoch 1" in capsys.readouterr().out
 
 
 def test_data_parallel_training_learns(capsys):

@@ -28,6 +28,12 @@ def varying_axes(tree: Any) -> frozenset[Any]:
     return frozenset().union(*[jax.typeof(x).manual_axis_type.varying for x in traced])
 
 
+def check_replicated(tree: Any, axis_name: Any, name: str, fix: str) -> None:
+    """Refuses values that differ between the devices of a mesh axis, or of a tuple of them."""
+    if varying_axes(tree) & set(axis_name if isinstance(axis_name, tuple) else [axis_name]):
+        raise ValueError(f"{name} must be the same on all devices along {axis_name!r}. {fix}")
+
+
 def _vary_over(tree: Tree, axes: frozenset[Any]) -> Tree:
     def vary(leaf: Array) -> Any:
         lacking = tuple(sorted(axes - varying_axes(leaf), key=str))

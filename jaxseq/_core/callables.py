@@ -66,7 +66,8 @@ def opened(closed: Any) -> core.Jaxpr:
     return core.Jaxpr([], inputs, closed.outvars, closed.eqns, closed.effects, info)
 
 
-def _trace(fn: Callable[..., Any], args: Any, retype: Retype) -> Program:
+def as_program(fn: Callable[..., Any], args: Any, retype: Retype = lambda t: t) -> Program:
+    """Traces `fn(*args)`, with the type of each leaf passed through `retype`."""
     if not callable(fn):
         raise TypeError(f"Expected a function, got a {type(fn).__name__}.")
     leaves, tree = jax.tree.flatten(args)
@@ -83,13 +84,13 @@ def _trace(fn: Callable[..., Any], args: Any, retype: Retype) -> Program:
 def trace(
     fn: Callable[..., Any], args: Tree, levels: Any, retype: Retype = lambda t: t
 ) -> tuple[Program, Tree]:
-    """Traces `fn(*args)`, with the type of each leaf passed through `retype`.
+    """`as_program` for a function of slots.
 
     Also returns `args` in the types that it was traced on. Under `shard_map` they meet `levels`
     in a mask, and so vary as those do.
     """
     args = vary_like(args, levels)
-    return _trace(fn, args, retype), args
+    return as_program(fn, args, retype), args
 
 
 def trace_loop(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 import jax
@@ -12,12 +12,12 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import iota, where_rows
-from jaxseq._base.transforms import jit
+from jaxseq._base.indexing import iota, where_rows, within
+from jaxseq._base.transforms import check_replicated, jit
 from jaxseq._core import nesting, unpacking
 from jaxseq._core.concrete import host_values
 from jaxseq._core.ragged import Ragged, V, unpack
-from jaxseq._kernels import gather_scatter
+from jaxseq._kernels import gather_scatter, table_rows
 from jaxseq._kernels import offsets as offset_math
 
 _WRITES: dict[str, Callable[[Array, Array, Array], Array]] = {
@@ -51,24 +51,47 @@ def _along(axis: int, fn: Callable[..., Array], *arrays: Array) -> Array:
     return fn(*arrays)
 
 
-@jit(3, 4)
-def _gather(x: Array, index: Array, fill: Array, axis: int, run: int) -> Array:
-    return _along(axis, lambda x: gather_scatter.gather(x, _places(index, run), fill), x)
+@jit(3, 4, 5)
+def _gather(x: Array, index: Array, fill: Array, axis: int, run: int, axis_name: Hashable) -> Array:
+    places = _places(index, run)
+
+    def read(x: Array) -> Array:
+        if axis_name is None:
+            return gather_scatter.gather(x, places, fill)
+        inside = within(places, table_rows.count_rows(len(x), axis_name))
+        return where_rows(inside, table_rows.read(x, places, axis_name), fill)
+
+    return _along(axis, read, x)
 
 
 @nesting.per_slot
-def _gather_slots(index: Array, offsets: Array, x: Array, fill: Array, *, run: int) -> Array:
+def _gather_slots(
+    index: Array, offsets: Array, x: Array, fill: Array, *, run: int, axis_name: Hashable
+) -> Array:
     index = index[:, None] if run > 1 and index.ndim == 1 else index
-    return where_rows(offset_math.used(offsets, len(index)), _gather(x, index, fill, 0, run))
+    found = _gather(x, index, fill, 0, run, axis_name)
+    return where_rows(offset_math.used(offsets, len(index)), found)
 
 
 @overload
 def gather(
-    x: Values, index: Ragged[V], *, axis: int = 0, run: int = 1, fill: Values | None = None
+    x: Values,
+    index: Ragged[V],
+    *,
+    axis: int = 0,
+    run: int = 1,
+    fill: Values | None = None,
+    axis_name: Hashable = None,
 ) -> Ragged[V]: ...
 @overload
 def gather(
-    x: Values, index: Values, *, axis: int = 0, run: int = 1, fill: Values | None = None
+    x: Values,
+    index: Values,
+    *,
+    axis: int = 0,
+    run: int = 1,
+    fill: Values | None = None,
+    axis_name: Hashable = None,
 ) -> Array: ...
 def gather(
     x: Values,
@@ -77,6 +100,7 @@ def gather(
     axis: int = 0,
     run: int = 1,
     fill: Values | None = None,
+    axis_name: Hashable = None,
 ) -> Array | Ragged[Any]:
     """Reads `run` consecutive slices of `x` at each index. The transpose of an adding `spread`.
 
@@ -86,6 +110,8 @@ def gather(
         axis: The axis of `x` to index; 0 for a `Ragged` index.
         run: How many consecutive slices each index reads.
         fill: A scalar for places out of range. Without it they are an error or, when traced, NaN.
+        axis_name: Under `shard_map`, a mesh axis over which `axis` is sharded. `index` then counts
+            in the whole array, and it and the result are the same on all devices.
 
     Returns:
         `x` with `axis` replaced by `index.shape`, whose last extent is multiplied by `run`. A
@@ -107,13 +133,15 @@ def gather(
         unpacking.as_places(ids, levels, "index") if levels else coerce.as_indices(ids, "index")
     )
     checks.check_size(places.size * run, "index.size * run")
+    check_replicated(places, axis_name, "index", "Take it from unique_ids with that axis_name.")
+    size = checks.check_size(table_rows.count_rows(x.shape[axis], axis_name), "The whole axis")
     in_use = host_values(places, levels) if levels else places
     if fill is None and in_use is not None:
-        _check_runs(in_use, x.shape[axis], run, "index", "Pass fill= to allow that.")
+        _check_runs(in_use, size, run, "index", "Pass fill= to allow that.")
     fill = coerce.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
     if levels:
-        return _gather_slots(places, levels, x, fill, run=run)
-    return _gather(x, places, fill, axis, run)
+        return _gather_slots(places, levels, x, fill, run=run, axis_name=axis_name)
+    return _gather(x, places, fill, axis, run, axis_name)
 
 
 @jit(4, 5, 6)

@@ -93,18 +93,18 @@ def scatter_add(total: Array, index: Array, rows: Array) -> Array:
     return jointly_linear(_add, lambda g, index: (g, gather(g, index)), [total, rows], index)
 
 
-def _put(dst: Array, rows: Array, index: Array) -> Array:
-    return put_rows(dst, index, rows, unique=True)
+def _put(dst: Array, rows: Array, index: Array, ordered: bool = False) -> Array:
+    return put_rows(dst, index, rows, ordered=ordered, unique=True)
 
 
-def scatter(dst: Array, index: Array, rows: Array) -> Array:
+def scatter(dst: Array, index: Array, rows: Array, *, ordered: bool = False) -> Array:
     """`dst[index[i]] = rows[i]`, where no row is written twice."""
 
     def pull(cotangent: Array, index: Array) -> tuple[Array, Array]:
         written = gather(cotangent, index, repeats=1)
-        return scatter(cotangent, index, jnp.zeros_like(written)), written
+        return scatter(cotangent, index, jnp.zeros_like(written), ordered=ordered), written
 
-    return jointly_linear(_put, pull, [dst, rows], index)
+    return jointly_linear(functools.partial(_put, ordered=ordered), pull, [dst, rows], index)
 
 
 def _last_writes(size: int, index: Array) -> Array:

@@ -1,4 +1,4 @@
-"""One of two processes that `test_sharding` starts. Saves the example's losses and gradients."""
+"""One of two processes that `test_sharding` starts. Saves what it computed with the other."""
 
 import sys
 
@@ -7,6 +7,7 @@ import numpy as np
 
 import jaxseq as js
 from examples import data_parallel
+from tests.contracts import sharded_table
 
 COUNTS = (13, 3)
 
@@ -23,5 +24,7 @@ if __name__ == "__main__":
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     address = sys.argv[1]
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
-    leaves = jax.tree.leaves(results(jax.make_mesh((4,), ("d",))))
-    np.savez(sys.argv[3], *(x.addressable_data(0) for x in leaves))
+    mesh = jax.make_mesh((4,), ("d",))
+    leaves = [x.addressable_data(0) for x in jax.tree.leaves(results(mesh))]
+    shards = sharded_table.sharded(mesh)[0][0].addressable_shards
+    np.savez(sys.argv[3], *leaves, np.concatenate([shard.data for shard in shards]))

@@ -9,13 +9,14 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
 from examples import data_parallel
-from tests.contracts import distributed_worker
+from tests.contracts import distributed_worker, sharded_table
 from tests.support import (
     assert_close,
     assert_rows,
@@ -73,9 +74,52 @@ def test_two_processes_equal_one_device(on_one_device, tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    for path in paths:
+    for path, half in zip(paths, np.split(sharded_table.on_one_device()[0], 2), strict=True):
         with np.load(path) as got:
-            assert_trees_close(list(got.values()), list(on_one_device.values()))
+            assert_trees_close(list(got.values()), [*on_one_device.values(), half])
+
+
+def test_a_sharded_table_trains_as_on_one_device(mesh, platform):
+    got, program = sharded_table.sharded(mesh)
+    with jax.set_mesh(None):
+        assert_trees_close(got, sharded_table.on_one_device())
+    assert f"[{sharded_table.ROWS}," not in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < got[0].nbytes / 4
+
+
+def test_a_sharded_table_needs_the_same_rows_on_every_device(mesh):
+    def run(fn):
+        sharded = jax.shard_map(fn, in_specs=P("d"), out_specs=P("d"))
+        return jax.jit(sharded)(jax.device_put(np.arange(8), P("d")))
+
+    def update(x, rows, grads):
+        return js.update_rows(optax.identity(), 1.0 * x, (), rows, grads, axis_name="d")[0]
+
+    assert (
+        run(lambda x: js.gather(x, [1, 7], run=2, fill=-1, axis_name="d")).tolist()
+        == [1, 2, 7, -1] * 4
+    )
+    for name, fn in [
+        ("index", lambda x: js.gather(x, x, axis_name="d")),
+        ("rows", lambda x: update(x, x, np.ones(2))),
+        ("grads", lambda x: update(x, [0, 1], 1.0 * x)),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} must be the same on all devices"):
+            run(fn)
+
+
+def test_each_shard_may_update_its_own_rows_with_a_shared_step_count(mesh):
+    optimizer, table, rows, grads = optax.adam(0.1), normal(8, 2), np.array([0, 5, 8]), normal(3, 2)
+    with jax.set_mesh(None):
+        carry = jax.tree.map(np.asarray, (table, optimizer.init(table)))
+        expected = js.update_rows(optimizer, *carry, rows, grads)
+    specs = jax.tree.map(lambda x: P("d") if x.ndim else P(), carry)
+
+    @jax.shard_map(in_specs=specs, out_specs=specs)
+    def step(shard, state):
+        return js.update_rows(optimizer, shard, state, rows - 2 * jax.lax.axis_index("d"), grads)
+
+    assert_trees_close(jax.jit(step)(*jax.device_put(carry, specs)), expected)
 
 
 @pytest.mark.parametrize("op", [js.sum, js.max, js.prod, js.softmax])

@@ -31,8 +31,10 @@ def assert_same_batches(source, rows, **options):
 
 
 def parquet(folder):
-    pq.write_table(TABLE, folder / "x.parquet", row_group_size=7)
-    return folder / "x.parquet"
+    """A new file each time, as a reader may still have the last one mapped."""
+    path = folder / f"{len(list(folder.iterdir()))}.parquet"
+    pq.write_table(TABLE, path, row_group_size=7)
+    return path
 
 
 SOURCES = {

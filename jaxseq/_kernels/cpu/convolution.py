@@ -109,9 +109,7 @@ class _Blocks(NamedTuple):
     def of_kernel(self, x: Array, result: Array, *reach: Array) -> Array:
         def add(block: Array, total: Array, tap: Array, source: Array) -> Array:
             inputs, old = self.read(x, source), _slice(total, tap, self.taps)
-            if patches.is_depthwise(
-                self.kernel
-            ):  # XLA sums columns fifty times as fast by a product.
+            if patches.is_depthwise(self.kernel):  # XLA sums columns far faster by a product.
                 terms = jnp.repeat(inputs[:, 0], old.shape[3], 1) * block
                 found = jnp.dot((source[:, 0] >= 0).astype(x.dtype), terms).reshape(old.shape)
             else:

@@ -1,0 +1,68 @@
+"""Reading and writing some rows of a table, which may be sharded by rows under `shard_map`."""
+
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxseq._base import dtypes, loops, platform
+from jaxseq._base.indexing import any_set, iota, where_rows, within
+from jaxseq._base.transforms import PyTree
+from jaxseq._kernels import distinct
+from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.gather_scatter import gather, scatter, scatter_add
+
+
+def count_rows(shard_rows: int, axis_name: Hashable) -> int:
+    return shard_rows if axis_name is None else shard_rows * lax.axis_size(axis_name)
+
+
+def _own(rows: Array, shard: Array, axis_name: Hashable) -> Array:
+    """`rows`, counted from the start of this device's shard."""
+    return rows if axis_name is None else rows - lax.axis_index(axis_name) * len(shard)
+
+
+def read(table: Array, rows: Array, axis_name: Hashable) -> Array:
+    """`table[rows]`, and zero where that is out of range. Every device gets all of them."""
+    found = gather(table, _own(rows, table, axis_name))
+    return found if axis_name is None else lax.psum(found, axis_name).astype(table.dtype)
+
+
+def write(table: Array, rows: Array, new: Array, axis_name: Hashable) -> Array:
+    """`table[rows] = new` for ascending and distinct `rows`, in place if the table is donated."""
+    # Were the read of the old rows fused into this write, XLA would copy the table first.
+    return scatter(table, _own(rows, table, axis_name), pinned(new), ordered=True)
+
+
+def from_all_devices(x: Array, axis_name: Hashable) -> Array:
+    """`[devices, N]`. Unlike that of `all_gather`, its type says that all devices agree."""
+    is_own = iota(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
+    gathered: Array = lax.psum(where_rows(is_own, x[None]), axis_name)
+    return gathered
+
+
+def _merge(rows: Array, terms: PyTree, size: int) -> tuple[Array, PyTree]:
+    merged, places = distinct.distinct(rows, size)
+
+    def add(x: Array) -> Array:
+        return scatter_add(jnp.zeros_like(dtypes.widen(x)), places, dtypes.widen(x)).astype(x.dtype)
+
+    return merged, jax.tree.map(add, terms)
+
+
+def _merge_if_needed(rows: Array, terms: PyTree, size: int) -> tuple[Array, PyTree]:
+    """A conditional is free on CPU, and rows from `unique_ids` need no sort."""
+    rows = where_rows(within(rows, size), rows, size)
+    needed = any_set((rows[1:] <= rows[:-1]) & (rows[1:] < size))
+
+    def as_given() -> tuple[Array, PyTree]:
+        return rows, jax.tree.map(lambda x: where_rows(rows < size, x), terms)
+
+    return loops.cond(needed, lambda: _merge(rows, terms, size), as_given)
+
+
+@platform.transparent_kernel(cpu=_merge_if_needed)
+def merge(rows: Array, terms: PyTree, size: int) -> tuple[Array, PyTree]:
+    """The distinct `rows`, ascending and then `size`, and the sum of the `terms` for each."""
+    return _merge(rows, terms, size)
