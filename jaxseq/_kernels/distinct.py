@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxseq._base.indexing import iota, put_rows, take_rows, where_rows, within
 from jaxseq._kernels.offsets import running_count
-from jaxseq._kernels.sort import with_places
+from jaxseq._kernels.sort import bounded_with_places
 
 # Sorting an index costs about as much as a pass over this many rows of the table.
 _SPARSE = 16
@@ -35,7 +35,7 @@ def distinct(index: Array, size: int) -> tuple[Array, Array]:
 
     An entry outside `[0, size)` gets the place -1.
     """
-    ordered, origin = with_places(where_rows(within(index, size), index, size))
+    ordered, origin = bounded_with_places(where_rows(within(index, size), index, size), size=size)
     is_new = (ordered != jnp.roll(ordered, 1)) | (iota(len(index)) == 0)
     place = running_count(is_new.astype(jnp.int32)) - 1
     rows = put_rows(jnp.full_like(index, size), place, ordered, ordered=True)

@@ -17,6 +17,12 @@ def with_places(keys: Array) -> tuple[Array, Array]:
     return lax.sort_key_val(keys, iota(len(keys)))
 
 
+@platform.kernel(serial=cpu.by_digits)
+def bounded_with_places(keys: Array, *, size: int) -> tuple[Array, Array]:
+    """`with_places` for int32 keys from 0 to `size`, both included."""
+    return with_places(keys)
+
+
 @platform.kernel(tpu=tpu.sort_by)
 def sort_by(keys: Array, tree: Tree) -> tuple[Array, Tree]:
     """`[N]` keys in stable order, and the rows of every leaf in the same. Not differentiable."""

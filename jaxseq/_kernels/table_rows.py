@@ -3,15 +3,17 @@
 from collections.abc import Hashable
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxseq._base import dtypes, loops, platform
+from jaxseq._base import loops, platform
 from jaxseq._base.indexing import any_set, iota, where_rows, within
+from jaxseq._base.linear import linear
 from jaxseq._base.transforms import PyTree
 from jaxseq._kernels import distinct
 from jaxseq._kernels.barrier import pinned
-from jaxseq._kernels.gather_scatter import gather, scatter, scatter_add
+from jaxseq._kernels.gather_scatter import gather, scatter
+from jaxseq._kernels.scatter_add import sum_by_index
+from jaxseq._kernels.terms import Terms
 
 
 def count_rows(shard_rows: int, axis_name: Hashable) -> int:
@@ -42,27 +44,39 @@ def from_all_devices(x: Array, axis_name: Hashable) -> Array:
     return gathered
 
 
-def _merge(rows: Array, terms: PyTree, size: int) -> tuple[Array, PyTree]:
-    merged, places = distinct.distinct(rows, size)
-
-    def add(x: Array) -> Array:
-        return scatter_add(jnp.zeros_like(dtypes.widen(x)), places, dtypes.widen(x)).astype(x.dtype)
-
-    return merged, jax.tree.map(add, terms)
+def _distinct(rows: Array, *, size: int) -> tuple[Array, Array]:
+    return distinct.distinct(rows, size)
 
 
-def _merge_if_needed(rows: Array, terms: PyTree, size: int) -> tuple[Array, PyTree]:
+def _add(terms: Array, places: Array) -> Array:
+    return sum_by_index(places, Terms(terms), jax.ShapeDtypeStruct(terms.shape, terms.dtype))
+
+
+def _distinct_if_needed(rows: Array, *, size: int) -> tuple[Array, Array]:
     """A conditional is free on CPU, and rows from `unique_ids` need no sort."""
     rows = where_rows(within(rows, size), rows, size)
     needed = any_set((rows[1:] <= rows[:-1]) & (rows[1:] < size))
-
-    def as_given() -> tuple[Array, PyTree]:
-        return rows, jax.tree.map(lambda x: where_rows(rows < size, x), terms)
-
-    return loops.cond(needed, lambda: _merge(rows, terms, size), as_given)
+    places = where_rows(rows < size, iota(len(rows)), -1)
+    return loops.cond(needed, lambda: _distinct(rows, size=size), lambda: (rows, places))
 
 
-@platform.transparent_kernel(cpu=_merge_if_needed)
+def _add_if_needed(terms: Array, places: Array) -> Array:
+    needed = any_set((places >= 0) & (places != iota(len(places))))
+
+    def add(terms: Array) -> Array:
+        # Tied to the carry, or XLA would hoist work out of the loop and always do it.
+        return _add(*lax.optimization_barrier((terms, places)))
+
+    return where_rows(
+        iota(len(places)) <= places.max(initial=-1), loops.update_if(needed, add, terms)
+    )
+
+
+_find_places = platform.kernel(cpu=_distinct_if_needed)(_distinct)
+_add_to_places = platform.kernel(cpu=_add_if_needed)(_add)
+
+
 def merge(rows: Array, terms: PyTree, size: int) -> tuple[Array, PyTree]:
     """The distinct `rows`, ascending and then `size`, and the sum of the `terms` for each."""
-    return _merge(rows, terms, size)
+    merged, places = _find_places(rows, size=size)
+    return merged, jax.tree.map(lambda x: linear(_add_to_places, gather, x, places), terms)

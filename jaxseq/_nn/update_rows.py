@@ -101,7 +101,7 @@ def _check_shapes(table: PyTree, grads: PyTree, count: int) -> int:
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise ValueError(f"table must be [V, ...], or a pytree of those with one V; got {shapes}.")
     wanted, got = [(count, *x[1:]) for x in shapes], [x.shape for x in jax.tree.leaves(grads)]
-    if wanted != got or jax.tree.structure(table) != jax.tree.structure(grads):
+    if wanted != got or len({*map(jax.tree.structure, (table, grads))}) > 1:
         raise ValueError(
             f"grads must be like the table at its {count} rows, {wanted}; got {got}. Differentiate "
             "in gather(table, rows, fill=0), and not in the table."

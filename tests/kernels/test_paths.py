@@ -355,3 +355,13 @@ def test_paths_for_large_inputs_keep_the_rules(name):
             with force(None):
                 text = jax.export.export(single, platforms=[target])(batches[0]).mlir_module()
             assert not re.search(r"tensor<\d{3,}x[if]64>", text)  # The 64-bit tricks are for CPU.
+
+
+@pytest.mark.parametrize("count", [2**13 - 1, 2**13])
+@pytest.mark.parametrize("size", [1, 2**13, 2**31 - 2])
+def test_both_sorts_of_ids(count, size):
+    ids = np.random.default_rng(0).integers(0, size, count // 2 + 1).repeat(2)[:count][::-1]
+    rows, local = js.unique_ids(js.from_list([ids[:-9]], capacity=count), size)
+    distinct, places = np.unique(ids[:-9], return_inverse=True)
+    assert_close(rows, np.pad(distinct, (0, len(rows) - len(distinct)), constant_values=size))
+    assert_close(local[0], places)

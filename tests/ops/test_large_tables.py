@@ -193,8 +193,10 @@ def test_an_eager_step_compiles_once_and_sees_a_traced_rate():
     assert_close(jax.grad(lambda rate: step(rate, [3, 3]).sum())(0.5), -TABLE[:2].sum())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("name", ["adamw, scheduled", "clipped"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("adamw, scheduled", "float32"), ("clipped", "float32"), ("momentum", "float16")],
+)
 def test_a_donated_step_costs_the_same_with_ten_times_the_rows(name, dtype):
     def cost(rows):
         table, optimizer = jax.ShapeDtypeStruct((rows, 32), dtype), OPTIMIZERS[name]

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import loops
-from jaxseq._base.indexing import fold, from_blocks, in_blocks, iota, pad_rows, row_at
+from jaxseq._base.indexing import fold, from_blocks, in_blocks, iota, pad_rows, put_rows, row_at
 
 # LLVM unrolls a narrower window into scalar code, and a wider one breaks the limit.
 WINDOW_BYTES = 128
@@ -75,6 +75,18 @@ def running_sum(x: Array, restarts: Array | None = None, reverse: bool = False) 
         zero = jnp.zeros(x.shape[1:], _exact(x.dtype))
         sums = loops.scan(step, zero, jax.tree.map(in_steps, (x, restarts)), reverse=reverse)[1]
     return from_blocks(sums)[:size]
+
+
+def ranks(digits: Array, size: int) -> Array:
+    """The place of each of `digits`, from 0 to `size`, in their stable order."""
+    counts = put_rows(jnp.zeros(size, jnp.int32), digits, 1, "add")
+
+    def step(ends: Array, digit: Array) -> tuple[Array, Array]:
+        ends = _paste(ends, _window(ends, digit, 1) + 1, digit)
+        return ends, row_at(ends, digit) - 1
+
+    found: Array = loops.scan(step, running_sum(counts) - counts, digits)[1]
+    return found
 
 
 def reduce(
