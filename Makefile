@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender test test-core lint bench accelerators docs notebooks dist
+.PHONY: demo search recommender transcribe test test-core test-speech lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -22,11 +22,19 @@ search: $(VENV)/.has-search
 recommender: $(VENV)/.has-recommender
 	$(BIN)/python examples/recommender.py $(ARGS)
 
+# make transcribe ARGS='one.wav two.flac --model folder'
+transcribe: $(VENV)/.has-transcribe
+	$(BIN)/python examples/transcribe.py $(ARGS)
+
 test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
 
 test-core: $(VENV)/.has-test-core
 	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py -k 'not gpu and not tpu' $(ARGS)
+
+# Downloads 400 MB: the speech model and its clips.
+test-speech: $(VENV)/.has-test-speech
+	$(BIN)/pytest -q tests/speech/test_wav2vec2.py $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 import jaxseq as js
-from accelerators import obvious
+from accelerators import obvious, obvious_alignment
 from accelerators.obvious import lengths, owners, pooled
 
 
@@ -22,6 +22,7 @@ class Case:
     args: tuple
     smooth: bool = True
     recurrent: bool = False
+    products: bool = True  # Whether each step of a recurrence holds a matrix product.
     pairs: bool = False
 
     def __repr__(self):
@@ -417,6 +418,23 @@ def recurrent():
     )
 
 
+def alignment():
+    def scanned(name, *args, smooth=True, **options):
+        ours, theirs = (getattr(module, name.split()[0]) for module in (js, obvious_alignment))
+        both = partial(ours, **options), partial(theirs, **options)
+        return case(name, *both, *args, smooth=smooth, recurrent=True, products=False)
+
+    logits, labels = batch(32, 4096, 32), batch(32, 1024, dtype="int32")
+    emissions, tags, moves = batch(256, 6400, 17), batch(256, 6400, dtype="int32"), array(17, 17)
+    yield scanned("ctc_loss", logits, labels, max_labels=60)
+    yield scanned("ctc_align", logits, labels, max_labels=60, smooth=False)
+    yield case("ctc_decode greedy", js.ctc_decode, obvious_alignment.ctc_greedy, logits)
+    yield scanned("ctc_decode beam", logits, beam=8, smooth=False)
+    yield scanned("crf_log_likelihood", emissions, tags, moves)
+    yield scanned("viterbi", emissions, moves, smooth=False)
+    yield scanned("edit_distance", tags, tags, smooth=False)
+
+
 def pairs():
     """The obvious programs are padded to about the longest of such log-normal lengths."""
 
@@ -481,6 +499,7 @@ FAMILIES = (
     constructors,
     dense,
     recurrent,
+    alignment,
     pairs,
 )
 CASES = [case for family in FAMILIES for case in family()]

@@ -22,14 +22,19 @@ MISSES = {
     "cartesian, gradient": {"launches": 33},
     # Exact sums read the heads of bags apart, and sort the ids. The weights go through both.
     "embedding_bag weighted, gradient": {"moves": 13},
+    # A trip of the loop holds 8 steps, so the 9 moves of a step are counted 8 times.
+    "ctc_decode beam": {"moves": 76},
+    # Lining the tags up, checking them and summing exactly each move scalars, outside the loop.
+    "crf_log_likelihood": {"moves": 13},
+    "crf_log_likelihood, gradient": {"moves": 20},
     # Each of the three products reads its own tiles, where padding reads its operands once.
     "gram, gradient": {"moves": 14},
 }
 """Limits that are not met, and the counts that must not grow instead."""
 
 DO_NOT_COMPUTE = """
-Batch GRUParams LSTMParams TopK check rnn_from_torch batches from_list to_list from_arrow to_arrow
-from_awkward to_awkward from_torch to_torch
+Batch Decoded GRUParams LSTMParams TopK check rnn_from_torch batches from_list to_list from_arrow
+to_arrow from_awkward to_awkward from_torch to_torch
 """
 
 
@@ -91,7 +96,7 @@ def test_limits(case, gradient, request, record_property):
     assert gpu.scratch <= (32 if case.recurrent else 8) * moved
     if case.recurrent:
         assert gpu.waits == len(gpu.loops)
-        assert min(loop.products for loop in gpu.loops) >= STEPS  # A step holds one.
+        assert not case.products or min(loop.products for loop in gpu.loops) >= STEPS
         assert per_step(gpu, STEPS) <= 1.5 * per_step(their_gpu, 1)
     elif case.pairs:
         assert gpu.waits <= 2 * len(gpu.loops)  # Over rows of tiles, and along them.

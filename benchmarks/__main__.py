@@ -13,7 +13,9 @@ import torch
 
 from benchmarks import measure, report, usability
 
-from benchmarks import pooling, ordering, movement, recurrent, convolution, tables, pairs, model  # noqa: F401  # isort: skip
+# These register their workloads, in the order of the report.
+from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
+from benchmarks import convolution, tables, alignment, pairs, model  # noqa: F401  # isort: skip
 from benchmarks.workload import WORKLOADS
 
 

@@ -12,7 +12,6 @@ import sysconfig
 import textwrap
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,40 +21,31 @@ from tqdm import tqdm
 
 import jaxseq as js
 
+sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a script, from anywhere.
+from examples.pretrained import Layers, locate
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 MAX_TOKENS = 256  # Longer texts are cut, as sentence-transformers does for this model.
 # Every batch has this shape, so the model compiles once.
 SIZES = {"capacity": {"ids": 2048}, "num_sequences": 80}
+BLOCK = [
+    *(f"attention.self.{part}" for part in ("query", "key", "value")),
+    *("attention.output.dense", "attention.output.LayerNorm"),
+    *("intermediate.dense", "output.dense", "output.LayerNorm"),
+]
 
 
 @jax.jit(static_argnames=["layers", "heads"])
 def bert(weights, ids, *, layers, heads):
     """A unit vector for each sequence of token ids."""
-
-    def dense(name, x):
-        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
-
-    def norm(name, x):
-        x = (x - x.mean(1, keepdims=True)) * jax.lax.rsqrt(x.var(1, keepdims=True) + 1e-12)
-        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
-
-    def attend(name, x):
-        qkv = (dense(f"{name}.{part}", x) for part in ("query", "key", "value"))
-        q, k, v = (ids.with_values(y.reshape(len(x), heads, -1)) for y in qkv)
-        return js.attention(q, k, v).values.reshape(x.shape)
-
-    def gelu(x):
-        return x * (1 + jax.lax.erf(x / 2**0.5)) / 2
-
+    model = Layers(weights, epsilon=1e-12)
     x = weights["embeddings.word_embeddings.weight"][ids.values]
     x += weights["embeddings.position_embeddings.weight"][ids.positions]
-    x = norm("embeddings", x + weights["embeddings.token_type_embeddings.weight"][0])
-    for layer in (f"encoder.layer.{i}" for i in range(layers)):
-        mixed = dense(f"{layer}.attention.output.dense", attend(f"{layer}.attention.self", x))
-        x = norm(f"{layer}.attention.output", x + mixed)
-        hidden = gelu(dense(f"{layer}.intermediate.dense", x))
-        x = norm(f"{layer}.output", x + dense(f"{layer}.output.dense", hidden))
+    x += weights["embeddings.token_type_embeddings.weight"][0]
+    x = model.norm("embeddings.LayerNorm", x)
+    for i in range(layers):
+        x = model.encoder(f"encoder.layer.{i}", BLOCK, x, ids, heads)
     pooled = js.mean(ids.with_values(x))
     return pooled / jnp.maximum(jnp.linalg.norm(pooled, axis=1, keepdims=True), 1e-12)
 
@@ -79,21 +69,8 @@ class Model:
         return np.concatenate(list(parts))
 
 
-def download(name):
-    try:
-        return [Path(huggingface_hub.hf_hub_download(name, file)) for file in FILES]
-    except Exception as error:  # The client raises those of its own, of httpx and of the system.
-        raise SystemExit(
-            f"{name} is no folder, and could not be downloaded: {error}\n"
-            f"To use a copy, pass --model FOLDER, a folder with {', '.join(FILES)}."
-        ) from error
-
-
 def load(name=MODEL):
-    """The model in a folder, or else the one of that name on the Hugging Face hub."""
-    paths = [Path(name, file) for file in FILES] if Path(name).is_dir() else download(name)
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise SystemExit(f"The folder {name} lacks {', '.join(missing)}.")
+    paths = locate(name, FILES)
     config, tokenizer = json.loads(paths[0].read_bytes()), Tokenizer.from_file(str(paths[2]))
     if (kind := config.get("model_type")) != "bert":
         raise SystemExit(f"{name} is a model of type {kind}, but this example runs only bert.")

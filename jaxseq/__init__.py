@@ -12,6 +12,11 @@ from jaxseq._dense.spread import gather, spread
 from jaxseq._dense.strided import as_strided, strided_copy
 from jaxseq._nn.attention import attention
 from jaxseq._nn.convolution import conv1d
+from jaxseq._nn.crf import crf_log_likelihood, viterbi
+from jaxseq._nn.ctc import ctc_align, ctc_loss
+from jaxseq._nn.ctc_decode import ctc_decode
+from jaxseq._nn.decoded import Decoded
+from jaxseq._nn.edit_distance import edit_distance
 from jaxseq._nn.embedding import embedding_bag
 from jaxseq._nn.knn import knn
 from jaxseq._nn.products import gram, matmul
@@ -50,6 +55,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "Decoded",
     "GRUParams",
     "LSTMParams",
     "Ragged",
@@ -69,8 +75,13 @@ __all__ = [
     "check",
     "concatenate",
     "conv1d",
+    "crf_log_likelihood",
     "crop",
+    "ctc_align",
+    "ctc_decode",
+    "ctc_loss",
     "cumsum",
+    "edit_distance",
     "embedding_bag",
     "filter",
     "first",
@@ -137,6 +148,7 @@ __all__ = [
     "unique_ids",
     "update_rows",
     "var",
+    "viterbi",
     "where",
     "windows",
 ]

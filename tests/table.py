@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
+from tests import alignment
 from tests.support import (
     normal,
     order,
@@ -293,6 +294,39 @@ def reference_stepped(s):
     return out
 
 
+def classes(r):
+    """Three scores in each slot, of which the first is zero."""
+    x = matrix(r.values)
+    return r.with_values(jnp.concatenate([jnp.zeros_like(x[:, :1]), x[:, :1], x[:, -1:] / 2], 1))
+
+
+def reference_classes(s):
+    return matrix(s)[:, [0, 0, -1]] * np.array([0, 1, 0.5])
+
+
+def alternating(r):
+    return positions(r) % 2 + 1
+
+
+def on_ctc(op):
+    """The labels are 1 and 2, or as many of those as there are slots."""
+    return lambda r: op(classes(r), alternating(r)[:, :2], max_labels=2)
+
+
+def reference_ctc(s, combine=np.logaddexp):
+    return alignment.ctc_score(reference_classes(s), [1, 2][: len(s)], combine)
+
+
+def reference_crf(s):
+    scores, moves = reference_classes(s), weights(3, 3)
+    gold = alignment.path_score(scores, np.arange(len(s)) % 2 + 1, moves)
+    return gold - alignment.crf_total(scores, moves)
+
+
+def signs(r):
+    return column(r) > 0
+
+
 DENSE = {"nests": False, "padded": True, "single": False}
 FLAT = {"nests": False, "single": False}
 RECURRENT = {"floats": True, "slow": True, **FLAT}
@@ -461,6 +495,39 @@ OPS = [
     ),
     Op("unique_ids", looked_up, lambda s: s[np.arange(len(s)) // 2], single=False),
     Op("update_rows", stepped, reference_stepped, floats=True, **DENSE),
+    Op("ctc_loss", on_ctc(js.ctc_loss), lambda s: -reference_ctc(s), **RECURRENT),
+    Op(
+        "ctc_align",
+        lambda r: on_ctc(js.ctc_align)(r).scores,
+        lambda s: reference_ctc(s, np.maximum),
+        **RECURRENT,
+    ),
+    Op(
+        "ctc_decode",
+        lambda r: js.ctc_decode(classes(r), beam=2).scores,
+        lambda s: alignment.prefix_search(reference_classes(s), 2)[1],
+        **RECURRENT,
+    ),
+    Op(
+        "crf_log_likelihood",
+        lambda r: js.crf_log_likelihood(classes(r), alternating(r), weights(3, 3, like=r)),
+        reference_crf,
+        **RECURRENT,
+    ),
+    Op(
+        "viterbi",
+        lambda r: js.viterbi(classes(r), weights(3, 3, like=r)).scores,
+        lambda s: alignment.crf_total(reference_classes(s), weights(3, 3), np.maximum),
+        **RECURRENT,
+    ),
+    Op(
+        "edit_distance",
+        lambda r: js.edit_distance(signs(r), js.reverse(signs(r))),
+        lambda s: alignment.levenshtein(matrix(s)[:, 0] > 0, matrix(s)[::-1, 0] > 0),
+        as_int32,
+        smooth=False,
+        **RECURRENT,
+    ),
     Op("attention", attended, reference_attended, floats=True, **FLAT),
     Op(
         "knn",
@@ -596,7 +663,7 @@ EXEMPT = {
         [f"{way}_{x}" for way in ("from", "to") for x in ("arrow", "awkward", "torch")], HOST
     ),
     **dict.fromkeys(
-        ["TopK", "Batch", "GRUParams", "LSTMParams"], "holds data for ops in the table"
+        ["TopK", "Batch", "Decoded", "GRUParams", "LSTMParams"], "holds data for ops in the table"
     ),
     "rnn_from_torch": "takes weights, not a batch; traced and differentiated in test_golden",
     "is_valid": "reads only offsets; run on every op's output by the rule on invalid input",

@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 
 import jaxseq as js
-from examples import data_parallel, recommender, speaker_id
+from examples import data_parallel, recommender, speaker_id, transcribe
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -63,6 +65,24 @@ def test_the_recommender_beats_its_baseline_and_resumes(tmp_path, capsys):
     recommender.main(tmp_path, 1)
     assert (recommender.main(tmp_path, 2) == straight).all()
     assert "resuming after epoch 1" in capsys.readouterr().out
+
+
+def test_audio_is_read_at_any_rate_or_refused_by_name(tmp_path):
+    def tone(rate):
+        return np.sin(np.arange(rate) * 2 * np.pi * 440 / rate) / 2
+
+    soundfile.write(tmp_path / "a.wav", np.stack([tone(44_100), 0 * tone(44_100)], 1), 44_100)
+    got = transcribe.read_audio(tmp_path / "a.wav")
+    np.testing.assert_allclose(got[99:-99], tone(16_000)[99:-99] / 2, atol=1e-3)
+    (tmp_path / "b.wav").write_text("no sound")
+    for name, cause in [("b.wav", "Format not recognised"), ("c.wav", "No such file")]:
+        with pytest.raises(SystemExit, match=f"Cannot read .*{name}: {cause}"):
+            transcribe.main([str(tmp_path / name)])
+
+
+def test_word_errors_ignore_case_and_punctuation():
+    errors, words = transcribe.word_errors(["IT'S A CAT", ""], ["It's the cat!", "Two words."])
+    assert (errors.tolist(), words.tolist()) == ([1, 2], [3, 2])
 
 
 def test_data_parallel_training_learns(capsys):

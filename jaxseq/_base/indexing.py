@@ -87,6 +87,11 @@ def row_at(x: Array, index: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False).squeeze(0)
 
 
+def select_row(x: Array, index: Array) -> Array:
+    """`x[index]` of a short array, with no gather. Not for bool."""
+    return where_rows(iota(len(x)) == index, x).sum(0, x.dtype)
+
+
 @functools.cache
 def _scatter(how: str, ordered: bool, unique: bool) -> Callable[..., Array]:
     def scatter(x: Array, rows: Array, *index: Array) -> Any:

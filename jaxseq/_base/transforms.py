@@ -106,6 +106,16 @@ def sharded_by_xla(fn: Callable[..., Tree], operands: Sequence[Any], spec: Seque
         return cast(Tree, automatic(*operands))
 
 
+def on_any_mesh(fn: Function) -> Function:
+    """`sharded_by_xla` for a function whose results are not split. Keywords are static."""
+
+    @functools.wraps(fn)
+    def run(*operands: Any, **options: Any) -> Any:
+        return sharded_by_xla(functools.partial(fn, **options), operands, ())
+
+    return cast(Function, run)
+
+
 def is_zero(tangent: Any) -> bool:
     """Whether a custom rule was told that its operand is constant."""
     return isinstance(tangent, jax.custom_derivatives.SymbolicZero)

@@ -1,7 +1,9 @@
 """Apache Arrow list arrays."""
 
+import itertools
 import math
 import sys
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -117,13 +119,20 @@ def is_pandas(x: Any, kind: str) -> bool:
     return pandas is not None and isinstance(x, getattr(pandas, kind))
 
 
+def _cells_to_skip(series: Any, name: str) -> np.ndarray:
+    """The missing cells, and the empty ones, as an `np.array([])` would make integers floats."""
+    cells, missing = series.to_numpy(), np.asarray(series.isna())
+    if np.ma.MaskedArray in set(map(type, cells)):
+        for cell in cells:  # pyarrow would drop their masks.
+            host_arrays.refuse_masked(cell, name)
+    skipped = missing | (np.fromiter(map(length_hint, cells, itertools.repeat(1)), int) == 0)
+    return missing if skipped.all() else skipped
+
+
 def from_series(series: Any, name: str) -> Any:
     """A pandas Series in Arrow. Its own export would turn every NaN into a null."""
     pa = host.require("pyarrow", "arrow")
-    missing = series.isna().to_numpy() if series.dtype == object else None
-    if missing is not None and np.ma.MaskedArray in set(map(type, series.to_numpy())):
-        for cell in series:  # pyarrow would drop their masks.
-            host_arrays.refuse_masked(cell, name)
+    missing = _cells_to_skip(series, name) if series.dtype == object else None
     try:
         return pa.array(series, mask=missing, from_pandas=False)
     except pa.ArrowException as error:

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import dtypes
@@ -36,6 +35,10 @@ def _with_floats(
     """Replaces the leaves that `_floats` picks, and passes the rest through `other`."""
     remaining = iter(floats)
     return jax.tree.map(lambda x: next(remaining) if dtypes.is_inexact(x.dtype) else other(x), tree)
+
+
+def _no_tangent(x: Array) -> Any:
+    return jax.custom_derivatives.zero_from_primal(x, symbolic_zeros=True)
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -166,7 +169,7 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
         for first, dot in zip(init_dots, carry_dots, strict=True)
     ]
     floats = [*final_dots, *carry_dots, *output_dots]
-    return result, _with_floats(result, floats, lambda x: np.zeros(x.shape, jax.dtypes.float0))
+    return result, _with_floats(result, floats, _no_tangent)
 
 
 _run.defjvp(_run_jvp, symbolic_zeros=True)

@@ -28,6 +28,11 @@ def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[callables.P
     return cell, init, xs
 
 
+def sweep(f: Cell, init: Any, xs: Any, offsets: Array, reverse: bool = False) -> tuple[Any, Any]:
+    """`scan` on arrays, for other ops."""
+    return derivative.run(*trace_cell(f, init, xs, offsets), offsets, reverse)
+
+
 @overload
 def scan(
     f: Callable[[Tree, Array], tuple[Tree, Array]], init: Tree, xs: Ragged, *, reverse: bool = False
@@ -75,6 +80,5 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
     host_arrays.leaf_types(init, "init")
     init = jax.tree.map_with_path(as_carry, init)
     callables.initialise(f, init, values)
-    cell, init, values = trace_cell(f, init, values, offsets)
-    final, ys = derivative.run(cell, init, values, offsets, bool(reverse))
+    final, ys = sweep(f, init, values, offsets, bool(reverse))
     return final, nest_each(ys, levels)

@@ -48,7 +48,15 @@ def _strict():
 # A GPU has two kernels of its own, for segment ids and for sorting. These ops cover them, and the
 # portable forms that a TPU replaces. The others meet a GPU's kernels in one test below.
 ON_GPU = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
-CASES = [(op, on) for op in OPS for on in ["cpu", "tpu", *["gpu"] * (op.name in ON_GPU)]]
+# These only combine kernels that other ops take through all rules, and meet a TPU's in that test.
+COMBINED = """
+mean pool min first last std all argmin log_softmax where shift resize split unique quantile
+cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat reshape gru_cell
+lstm_cell lstm rnn ctc_loss ctc_align ctc_decode viterbi edit_distance
+"""
+ON_TPU = [op.name for op in OPS if op.name.split()[0] not in COMBINED.split()]
+IN_FULL = {"cpu": [op.name for op in OPS], "tpu": ON_TPU, "gpu": ON_GPU}
+CASES = [(op, on) for op in OPS for on, names in IN_FULL.items() if op.name in names]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "{} on {}".format(*case))
@@ -105,10 +113,12 @@ def test_every_public_name_is_in_the_table_or_exempt():
     assert not tested & set(EXEMPT)
 
 
-@pytest.mark.parametrize("other", [op for op in OPS if op.name not in ON_GPU], ids=repr)
-def test_the_kernels_for_a_gpu_agree(other):
+@pytest.mark.parametrize(
+    ("other", "on"), [(op, on) for op in OPS for on in IN_FULL if (op, on) not in CASES], ids=str
+)
+def test_the_kernels_for_an_accelerator_agree(other, on):
     r = batch()
-    with platform.force("gpu"):
+    with platform.force(on):
         grad, result = run(other, r)
     assert_rows(result, expected(other, r))
     x, direction = np.float64(r.values), np.float64(normal(CAPACITY, 2, seed=3))

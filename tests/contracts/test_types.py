@@ -45,6 +45,7 @@ def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.L
     assert_type(js.flatten(js.split(r, r > 0)), Ragged[Array])
     assert_type(js.unique(r, return_counts=True), tuple[Ragged[Array], Ragged[Array]])
     assert_type(js.median(r), Array)
+    assert_type(js.ctc_decode(r).labels, Ragged[Array])
     assert_type(js.gather(x, r), Ragged[Array])
     assert_type(js.take_along(r, js.argmax(r)), Array)
     assert_type(js.filter({"x": r}, r > 0), dict[str, Ragged[Array]])

@@ -107,6 +107,11 @@ def test_a_column_keeps_its_dtype_even_if_its_lists_are_empty():
     assert (batch.data["x"].dtype, batch.data["y"].dtype) == (np.int8, np.float16)
 
 
+def test_an_empty_array_in_pandas_leaves_integers_alone():
+    frame = pd.DataFrame({"x": [np.array([]), np.array([2**30 + 1])]})
+    assert_same_batches(frame, frame.to_dict("records"), capacity={"x": 4}, num_sequences=4)
+
+
 def test_pandas_nan_is_a_number_or_a_missing_list():
     frame = pd.DataFrame({"x": [[1.0, np.nan], np.nan, None], "y": [np.nan, 1, 2]})
     assert_same_batches(frame, frame.to_dict("records"), capacity={"x": 4}, num_sequences=4)

@@ -205,6 +205,10 @@ def foreign_lstm(x, source, direction=0, **weights):
     return {"out": out, "c_n": cell}
 
 
+def ctc_loss(logits, labels, **options):
+    return js.ctc_loss(logits, labels, max_labels=6, **options)
+
+
 def static_sizes(case):
     """What Paddle reads off the data, and traced code has to be told."""
     out = case["outputs"].get("out")

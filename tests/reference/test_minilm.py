@@ -7,7 +7,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from examples import semantic_search
+from examples import pretrained, semantic_search
 
 STORED = json.loads(Path(__file__).with_name("minilm.json").read_text())
 
@@ -21,7 +21,7 @@ def test_embeddings_are_those_of_transformers_and_compile_once():
 
 
 def test_a_query_finds_its_function_with_the_model_in_a_folder(tmp_path, monkeypatch, capsys):
-    for path in semantic_search.download(semantic_search.MODEL):
+    for path in pretrained.download(semantic_search.MODEL, semantic_search.FILES):
         (tmp_path / path.name).symlink_to(path)
     everything = semantic_search.docstrings()
     assert len(everything) > 1000

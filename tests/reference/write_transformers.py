@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import normalize, scaled_dot_product_attention
+from torch.nn.functional import ctc_loss, normalize, scaled_dot_product_attention
 
 from examples.semantic_search import MAX_TOKENS, MODEL
 
@@ -73,6 +73,31 @@ def case(name, queries, keys, groups=2, alibi=False, causal=False, window=None, 
     }
 
 
+def ctc_case(name, frames, labels, blank=0, zero_infinity=False):
+    logits, counts = draw(sum(frames), 4), list(map(len, labels))
+    flat, params = (
+        [x for seq in labels for x in seq],
+        {"blank": blank, "zero_infinity": zero_infinity},
+    )
+    logs = torch.nn.utils.rnn.pad_sequence(logits.log_softmax(1).split(frames))
+    out = ctc_loss(logs, torch.tensor(flat), frames, counts, reduction="none", **params)
+    cotangent, cuts = draw(len(frames)), [[0, *np.cumsum(counts).tolist()]]
+    ids = {"dtype": "int32", "shape": [len(flat)], "data": flat, "offsets": cuts}
+    return {
+        "id": f"ctc/{name}",
+        "op": "ctc_loss",
+        "peer": "torch",
+        "peer_version": torch.__version__,
+        "params": params,
+        "inputs": {"logits": entry(logits, frames), "labels": ids},
+        "outputs": {"out": entry(out)},
+        "rtol": 2e-5,
+        "atol": 2e-5,
+        "cotangents": {"out": entry(cotangent)},
+        "grads": {"logits": entry(torch.autograd.grad(out, logits, cotangent)[0])},
+    }
+
+
 def embeddings():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     inputs = tokenizer(
@@ -97,4 +122,12 @@ if __name__ == "__main__":
         case("alibi", [6, 2], [6, 5], alibi=True),
     ]
     write("golden/torch_attention.json", {"format": 1, "family": "torch_attention", "cases": cases})
+    cases = [
+        ctc_case(
+            "repeats and no labels", [30, 1, 5, 0, 4], [[1, 1, 2, 3, 3, 1], [2], [3] * 3, [], []]
+        ),
+        ctc_case("last blank", [9, 12], [[0, 1, 0], [2, 2]], blank=3),
+        ctc_case("too few frames", [2, 6, 1], [[1, 1], [1, 2], [1, 2]], zero_infinity=True),
+    ]
+    write("golden/torch_ctc.json", {"format": 1, "family": "torch_ctc", "cases": cases})
     write("minilm.json", embeddings())

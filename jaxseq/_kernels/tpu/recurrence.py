@@ -13,9 +13,9 @@ from jaxseq._base.indexing import row_size
 
 
 def _has_many_inputs(cell: Any, init: Any, buffers: Any, xs: Any, *_: Any) -> bool:
-    """As a gradient has. They have just been computed, so joining them takes no pass of its own."""
+    """As a gradient or CTC has. They have just been computed, so joining them takes no pass."""
     leaves = jax.tree.leaves(xs)
-    return len(leaves) > 2 and all(x.dtype == jnp.float32 for x in leaves)
+    return len(leaves) > 2 and all(x.dtype in (jnp.float32, bool) for x in leaves)
 
 
 def with_joined_inputs(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,11 +24,13 @@ def with_joined_inputs(run: Callable[..., Any]) -> Callable[..., Any]:
     @platform.only_if(_has_many_inputs)
     def variant(cell: Any, init: Any, buffers: Any, xs: Any, *rest: Any) -> Any:
         leaves, structure = jax.tree.flatten(xs)
-        joined = jnp.concatenate([x.reshape(len(x), row_size(x)) for x in leaves], 1)
+        flat = [x.reshape(len(x), row_size(x)).astype(jnp.float32) for x in leaves]
+        joined = jnp.concatenate(flat, 1)
 
         def split_cell(carry: Any, rows: Array) -> Any:
             parts = jnp.split(rows, np.cumsum(list(map(row_size, leaves)))[:-1], 1)
-            inputs = [y.reshape(len(y), *x.shape[1:]) for x, y in zip(leaves, parts, strict=True)]
+            pairs = zip(leaves, parts, strict=True)
+            inputs = [y.reshape(len(y), *x.shape[1:]).astype(x.dtype) for x, y in pairs]
             return cell(carry, jax.tree.unflatten(structure, inputs))
 
         return run(split_cell, init, buffers, joined, *rest)

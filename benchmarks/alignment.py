@@ -1,0 +1,79 @@
+"""CTC beside torch and optax, and the CRF beside a padded scan."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+
+import jaxseq as js
+from benchmarks.measure import compiled
+from benchmarks.workload import SHAPES, Case, Data, normal, obvious_padded, tensor, workload
+
+
+def ctc(shape, proportional):
+    data, rng = Data(shape, 32, 32 * 300, 32), np.random.default_rng(0)
+    counts = data.lengths // 5 if proportional else np.minimum(data.lengths // 2, 60)
+    labels = js.from_lengths(rng.integers(1, 32, counts.sum()), counts)
+    x, targets, most = tensor(data.values, True), tensor(labels.values).long(), int(counts.max())
+    padded = torch.nn.utils.rnn.pad_sequence(x.split(data.lengths.tolist())).detach()
+
+    def in_torch():
+        """The padding is not timed."""
+        logs, sizes = padded.requires_grad_().log_softmax(2), (data.lengths, counts)
+        loss = torch.nn.functional.ctc_loss(logs, targets, *map(tensor, sizes), reduction="sum")
+        return loss[None], torch.autograd.grad(loss, padded)
+
+    def ours(r, labels):
+        return js.ctc_loss(r, labels, max_labels=most)
+
+    def in_optax(r, labels):
+        (logits, frames), (ids, real) = (
+            obvious_padded(r, data.longest),
+            obvious_padded(labels, most),
+        )
+        return optax.ctc_loss(logits, 1.0 - frames, ids, 1.0 - real)
+
+    return Case((data.r, labels), training(ours), training(in_optax), {"torch ctc_loss": in_torch})
+
+
+def training(losses):
+    def run(r, targets, *weights):
+        def loss(free):
+            return losses(r.with_values(free[0]), targets, *free[1:]).sum()
+
+        value, grads = jax.value_and_grad(loss)((r.values, *weights))
+        return value[None], grads
+
+    return run
+
+
+def padded_crf(emissions, real, tags, moves):
+    def step(alpha, inputs):
+        new = jax.nn.logsumexp(alpha[:, :, None] + moves, 1) + inputs[0]
+        return jnp.where(inputs[1][:, None], new, alpha), None
+
+    alpha = jax.lax.scan(step, emissions[:, 0], (emissions[:, 1:].swapaxes(0, 1), real.T[1:]))[0]
+    gold = jnp.take_along_axis(emissions, tags[..., None], 2)[..., 0].sum(1, where=real)
+    gold += moves[tags[:, :-1], tags[:, 1:]].sum(1, where=real[:, 1:])
+    return gold - jax.nn.logsumexp(alpha, 1)
+
+
+@workload("CRF gradient B=256 mean 25 V=17", must=1.0, shapes=SHAPES[:2])
+def crf(shape):
+    data = Data(shape, 256, 256 * 25, 17)
+    tags = data.r.with_values(np.random.default_rng(0).integers(0, 17, len(data.values)))
+    args = data.r, tags, jnp.asarray(normal(17, 17))
+
+    def padded(r, tags, moves):
+        return padded_crf(
+            *obvious_padded(r, data.longest), obvious_padded(tags, data.longest)[0], moves
+        )
+
+    peers = {"a padded scan": compiled(training(padded), *args)[0]}
+    return Case(args, training(js.crf_log_likelihood), None, peers)
+
+
+for name, proportional in [("up to 60 labels", False), ("a label for 5 frames", True)]:
+    title = f"CTC gradient B=32 mean 300 V=32, {name}"
+    workload(title, must=1.0, shapes=SHAPES[:2], proportional=proportional)(ctc)
