@@ -81,10 +81,20 @@ def take_rows(tree: Tree, index: Array) -> Tree:
     return cast(Tree, jax.tree.map(lambda x: _take(x, index), tree))
 
 
+def rows_at(x: Array, first: Array | int, count: int) -> Array:
+    """`x[first : first + count]`, moved back to fit where it would run past the end."""
+    return lax.dynamic_slice_in_dim(x, first, count, allow_negative_indices=False)
+
+
+def paste_rows(x: Array, rows: Array, first: Array | int) -> Array:
+    """`x` with `rows` where `rows_at` would read them."""
+    return lax.dynamic_update_slice_in_dim(x, rows, first, 0, allow_negative_indices=False)
+
+
 def row_at(x: Array, index: Array) -> Array:
     """Returns `x[index]` for one index, as a slice. Out of range it is unspecified."""
     index = lax.clamp(np.int32(0), index, np.int32(len(x) - 1))
-    return lax.dynamic_slice_in_dim(x, index, 1, allow_negative_indices=False).squeeze(0)
+    return rows_at(x, index, 1).squeeze(0)
 
 
 def select_row(x: Array, index: Array) -> Array:

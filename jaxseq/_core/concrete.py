@@ -30,3 +30,8 @@ def slots_in_use(levels: Levels) -> list[int | None]:
     for host in map(checks.concrete, levels):
         counts.append(None if host is None or counts[-1] is None else int(host[counts[-1]]))
     return counts[1:]
+
+
+def is_empty(values: Array, levels: Levels) -> bool:
+    """Whether a batch is known to hold nothing. Empty lists have no dtype, so any will do."""
+    return not values.size or slots_in_use(levels)[-1] == 0

@@ -11,7 +11,7 @@ from jax import Array
 from jaxseq._base import checks, coerce
 from jaxseq._base.indexing import any_set
 from jaxseq._base.transforms import jit
-from jaxseq._core.concrete import slots_in_use
+from jaxseq._core.concrete import is_empty
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import validity
 from jaxseq._kernels.offsets import Levels
@@ -121,8 +121,8 @@ def as_mask(
     """
     at = min(len(theirs), len(levels)) - 1
     capacity = offset_math.capacities(levels, slots)[at]
-    if flags.dtype != bool and (not flags.size or slots_in_use(theirs)[-1] == 0):
-        flags = jnp.zeros_like(flags, bool)  # Empty lists have no dtype of their own.
+    if flags.dtype != bool and is_empty(flags, theirs):
+        flags = jnp.zeros_like(flags, bool)
     if flags.dtype != bool:
         raise TypeError(
             f"{mask} must be bool, got dtype {flags.dtype}. Compare it, as in {mask} != 0; to "

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, host_arrays
-from jaxseq._base.indexing import where_rows
 from jaxseq._base.transforms import jit
 from jaxseq._core import host_indexing
 from jaxseq._core.concrete import host_lengths
@@ -108,9 +107,7 @@ def _within_each(values: Array, levels: Levels, entry: Any, at: int) -> Parts:
 @jit(2)
 def _in_each_row(values: Array, levels: Levels, entries: tuple[Any, ...]) -> Array:
     picked = values[:, *(slice(*x) if isinstance(x, tuple) else x for x in entries)]
-    if not levels:
-        return picked
-    return where_rows(offset_math.used(offset_math.innermost(levels), len(values)), picked)
+    return offset_math.without_tail(picked, offset_math.innermost(levels)) if levels else picked
 
 
 def _trailing(values: Array, levels: Levels, entries: list[Any]) -> Array:

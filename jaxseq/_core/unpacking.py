@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._base.transforms import PyTree, Tree
-from jaxseq._core.concrete import host_lengths, host_values, slots_in_use
+from jaxseq._core.concrete import host_lengths, host_values, is_empty
 from jaxseq._core.levels import common_levels
 from jaxseq._core.ragged import Ragged, unpack, unpack_together
 from jaxseq._kernels.offsets import Levels
@@ -69,8 +69,8 @@ def side_by_side(levels: Levels, theirs: Levels, name: str, their_name: str) -> 
 
 
 def as_places(values: Array, levels: Levels, name: str, ndim: int | None = None) -> Array:
-    """A batch's values as int32 indices. Empty lists have no dtype of their own, so any will do."""
-    if values.dtype.kind not in "iu" and slots_in_use(levels)[-1] == 0:
+    """A batch's values as int32 indices."""
+    if values.dtype.kind not in "iu" and is_empty(values, levels):
         values = jnp.zeros_like(values, np.int32)
     return coerce.as_indices(values, name, ndim)
 

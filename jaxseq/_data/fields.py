@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -87,6 +87,17 @@ class Field:
     def warn_if_blurred(self, parts: Sequence[np.ndarray], dtype: np.dtype) -> None:
         if not self.has_warned:
             self.has_warned = narrowing.warn_if_blurred(parts, dtype, f"Field {self.name!r}")
+
+
+def match_fields(fields: list[Field], names: Collection[Any], index: int) -> None:
+    """Adds the plain fields of example 0, and holds the `names` of a later one to them all."""
+    known = [field.name for field in fields]
+    for name in (name for name in known if name not in names):
+        raise ValueError(f"Example {index} is missing the field {name!r}; it has {list(names)}.")
+    for name in (name for name in names if name not in known):
+        if index:
+            raise ValueError(f"Example {index} has the field {name!r}, which example 0 is missing.")
+        fields.append(Field(name))
 
 
 def refuse_oversized(fields: Sequence[Field], index: int, sizes: Sequence[int]) -> NoReturn:

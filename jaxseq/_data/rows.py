@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxseq._base import checks, host_arrays
 from jaxseq._data import dealing, host, lists
-from jaxseq._data.fields import Field, Flat, refuse_oversized
+from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 
 _INT64 = np.dtype(np.int64)
 _Part = tuple[int, bytes, np.dtype]
@@ -122,22 +122,14 @@ class Rows:
         self.sizes: list[int] = []  # The slots that the last example needs.
 
     def check_fields(self, example: Any, index: int) -> None:
-        """Learns the fields from the first example, and holds the others to them."""
         if not isinstance(example, Mapping):
             raise TypeError(
                 f"Example {index} must be a dict of fields, got {checks.describe(example)}."
             )
+        match_fields(self.fields, example, index)
         if index == 0:
-            known = {field.name for field in self.fields}
-            self.fields += [Field(name) for name in example if name not in known]
             self.readers = list(map(_Reader, self.fields))
             self.names = {field.name for field in self.fields}
-        for name in self.names - example.keys():
-            raise ValueError(
-                f"Example {index} is missing the field {name!r}; it has {list(example)}."
-            )
-        for name in example.keys() - self.names:
-            raise ValueError(f"Example {index} has the field {name!r}, which example 0 is missing.")
 
     def demands(self) -> Iterator[tuple[int, int]]:
         keep, as_demand = self.items.append, dealing.as_demand

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxseq._data import arrow, dealing, host
-from jaxseq._data.fields import Field, Flat, refuse_oversized
+from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 from jaxseq._data.host import Column
 
 _ROWS = 2**14  # Converted at a time, at most.
@@ -92,26 +92,13 @@ class Tables:
             field.guess = values.dtype, values.shape[1:]
         return Column(values, levels)
 
-    def check_fields(self, chunk: _Chunk) -> None:
-        known = [field.name for field in self.fields]
-        for name in (name for name in known if name not in chunk):
-            raise ValueError(
-                f"Example {self.count} is missing the field {name!r}; it has {list(chunk)}."
-            )
-        for name in (name for name in chunk if name not in known):
-            if self.count:
-                raise ValueError(
-                    f"Example {self.count} has the field {name!r}, which example 0 is missing."
-                )
-            self.fields.append(Field(name))
-
     def sizes(self) -> Iterator[np.ndarray]:
         """Reads a chunk at a time: the slots `[capacities, rows]` that its examples need."""
         for chunk in itertools.chain.from_iterable(map(_chunks_of, self.tables)):
             rows = max(map(len, chunk.values()), default=0)
             for start in range(0, rows, _ROWS):
                 part = {name: x.slice(start, _ROWS) for name, x in chunk.items()}
-                self.check_fields(part)
+                match_fields(self.fields, part, self.count)
                 self.held.append([self.convert(part, field) for field in self.fields])
                 count, ends = self.held[-1][0].rows, list[np.ndarray]()
                 for column in self.held[-1]:

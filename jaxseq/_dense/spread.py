@@ -70,7 +70,7 @@ def _gather_slots(
 ) -> Array:
     index = index[:, None] if run > 1 and index.ndim == 1 else index
     found = _gather(x, index, fill, 0, run, axis_name)
-    return where_rows(offset_math.used(offsets, len(index)), found)
+    return offset_math.without_tail(found, offsets)
 
 
 @overload

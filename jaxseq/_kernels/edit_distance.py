@@ -44,7 +44,7 @@ def distances(a: Array, left: Spans, b: Array, right: Spans) -> Array:
     cuts, size = offset_math.count_before(counts), len(b) // _BITS + min(batch, len(b))
     facts = jnp.stack([cuts[:-1], *left, *right], 1)
     first, start, length, base, height = take_rows(facts, offset_math.segment_ids(cuts, size)).T
-    rank, length = iota(size) - first, where_rows(offset_math.used(cuts, size), length)
+    rank, length = iota(size) - first, offset_math.without_tail(length, cuts)
     places = (rank * _BITS)[:, None] + iota(_BITS)[None]
     words = take_rows(b, base[:, None] + places)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import fold, where_rows
+from jaxseq._base.indexing import fold
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.barrier import pinned
 
@@ -70,7 +70,7 @@ def shares(x: Array) -> Array:
 
 def scores_in_use(x: Array, offsets: Array) -> Array:
     """`[N, V]` widened, and with a zero tail."""
-    return where_rows(offset_math.used(offsets, len(x)), dtypes.as_float(pinned(x)))
+    return offset_math.without_tail(dtypes.as_float(pinned(x)), offsets)
 
 
 def log_probabilities(logits: Array, offsets: Array) -> Array:

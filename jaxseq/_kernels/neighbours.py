@@ -54,7 +54,7 @@ class Reach(NamedTuple):
 def reach(offsets: Array, capacity: int) -> Reach:
     """Of one window for each slot."""
     after = offset_math.expand(offsets[1:], offsets, capacity) - iota(capacity)
-    after = where_rows(offset_math.used(offsets, capacity), after)
+    after = offset_math.without_tail(after, offsets)
     return Reach(iota(capacity), offset_math.positions(offsets, capacity), after)
 
 

@@ -37,6 +37,11 @@ def used(offsets: Array, capacity: int) -> Array:
     return iota(capacity) < offsets[-1]
 
 
+def without_tail(x: Array, offsets: Array, fill: Any = 0) -> Array:
+    """`[N, ...]` with `fill` in every slot of the tail."""
+    return where_rows(used(offsets, len(x)), x, fill)
+
+
 @platform.kernel(serial=cpu.ids_by_filling, cpu=cpu.ids_by_comparing, gpu=gpu.ids_by_searching)
 def _segment_ids(offsets: Array, *, capacity: int) -> Array:
     ends = put_rows(jnp.zeros(capacity, jnp.int32), offsets[1:], 1, "add", ordered=True)
@@ -70,7 +75,7 @@ def ids_and_values(x: Array, offsets: Array, *, capacity: int) -> tuple[Array, A
 def positions(offsets: Array, capacity: int) -> Array:
     """Each slot's place in its sequence; 0 in the tail."""
     starts = expand(offsets[:-1], offsets, capacity)
-    return where_rows(used(offsets, capacity), iota(capacity) - starts)
+    return without_tail(iota(capacity) - starts, offsets)
 
 
 def entries(offsets: Array, capacity: int, reverse: bool) -> Array:

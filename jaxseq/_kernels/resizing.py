@@ -5,7 +5,7 @@ import itertools
 import jax.numpy as jnp
 from jax import Array
 
-from jaxseq._base.indexing import pad_rows, where_rows
+from jaxseq._base.indexing import pad_rows
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import validity
 from jaxseq._kernels.offsets import Levels
@@ -26,5 +26,5 @@ def resized(x: Array, levels: Levels, sizes: tuple[int, ...]) -> tuple[Array, Le
         unreadable = ~validity.is_readable(levels[at], capacities[at])
         wrong = pad_rows(unreadable, after=batch - len(unreadable))
         result.append(validity.invalidate(cuts, size, wrong, bad=bad))
-    x = where_rows(offset_math.used(offsets, len(x)), x)
+    x = offset_math.without_tail(x, offsets)
     return pad_rows(x, after=sizes[-1] - len(x)), tuple(result)

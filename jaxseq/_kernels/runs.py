@@ -30,7 +30,7 @@ def checked_runs(offsets: Array, capacity: int) -> Runs:
 def sources(starts: Array, offsets: Array, capacity: int) -> Array:
     """The source of each slot when sequence `i` is read from `starts[i]` on; -1 in the tail."""
     shift = offset_math.expand(starts - offsets[:-1], offsets, capacity)
-    return where_rows(offset_math.used(offsets, capacity), iota(capacity) + shift, -1)
+    return offset_math.without_tail(iota(capacity) + shift, offsets, -1)
 
 
 def read(x: Array, source: Array, *, repeats: int | None) -> Array:
@@ -99,7 +99,7 @@ def compact(keep: Array, offsets: Array, capacity: int) -> tuple[Array, Array]:
 
 def _mirror(x: Array, offsets: Array) -> Array:
     source = offset_math.expand(offsets[:-1] + offsets[1:] - 1, offsets, len(x)) - iota(len(x))
-    return where_rows(offset_math.used(offsets, len(x)), take_rows(x, source))
+    return offset_math.without_tail(take_rows(x, source), offsets)
 
 
 def mirror(x: Array, offsets: Array) -> Array:

@@ -67,7 +67,7 @@ def _cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
     sums = _running_sum(dtypes.widen(x), offsets, reverse=reverse).astype(x.dtype)
     if exclusive:
         return shift(sums, offsets, 0, reverse)
-    return where_rows(offset_math.used(offsets, len(x)), sums)
+    return offset_math.without_tail(sums, offsets)
 
 
 def cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
@@ -90,7 +90,7 @@ def _products_both_ways(x: Array, offsets: Array, ids: Array) -> list[Array]:
 
 def _segment_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, offsets = primals
-    others = where_rows(offset_math.used(offsets, len(x)), x, 1)
+    others = offset_math.without_tail(x, offsets, 1)
     if len(x):
         ids = offset_math.segment_ids(offsets, len(x))
         before, after = _products_both_ways(others, offsets, ids)

@@ -51,7 +51,7 @@ def every(x: Array, levels: Levels, bounds: tuple[int | None, int | None, int], 
     cuts = offset_math.count_before(where_rows(distance > 0, (distance - 1) // abs(step) + 1))
     # The two products may wrap, but their sum is right.
     base = offset_math.expand(offsets[:-1] + first - cuts[:-1] * step, cuts, capacity)
-    source = where_rows(offset_math.used(cuts, capacity), base + iota(capacity) * step, -1)
+    source = offset_math.without_tail(base + iota(capacity) * step, cuts, -1)
     return _rebuilt(x, levels, at, source, cuts)
 
 

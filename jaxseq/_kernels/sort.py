@@ -3,7 +3,7 @@
 from jax import Array, lax
 
 from jaxseq._base import platform
-from jaxseq._base.indexing import iota, per_row, take_rows, where_rows
+from jaxseq._base.indexing import iota, per_row, take_rows
 from jaxseq._base.transforms import Tree
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.cpu import sort as cpu
@@ -40,4 +40,4 @@ def sorted_slots(keys: Array, offsets: Array) -> Array:
 def slots_to_positions(slots: Array, offsets: Array, cuts: Array) -> Array:
     """Turns slots of `offsets`, laid out by `cuts`, into places within their sequences."""
     starts = offset_math.expand(offsets[:-1], cuts, len(slots))
-    return where_rows(offset_math.used(cuts, len(slots)), slots - per_row(starts, slots.ndim))
+    return offset_math.without_tail(slots - per_row(starts, slots.ndim), cuts)

@@ -9,8 +9,8 @@ from jaxseq._base import loops, platform
 from jaxseq._base.indexing import any_set, iota, where_rows, within
 from jaxseq._base.linear import linear
 from jaxseq._base.transforms import PyTree
-from jaxseq._kernels import distinct
 from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.distinct import distinct
 from jaxseq._kernels.gather_scatter import gather, scatter
 from jaxseq._kernels.scatter_add import sum_by_index
 from jaxseq._kernels.terms import Terms
@@ -44,10 +44,6 @@ def from_all_devices(x: Array, axis_name: Hashable) -> Array:
     return gathered
 
 
-def _distinct(rows: Array, *, size: int) -> tuple[Array, Array]:
-    return distinct.distinct(rows, size)
-
-
 def _add(terms: Array, places: Array) -> Array:
     return sum_by_index(places, Terms(terms), jax.ShapeDtypeStruct(terms.shape, terms.dtype))
 
@@ -57,7 +53,7 @@ def _distinct_if_needed(rows: Array, *, size: int) -> tuple[Array, Array]:
     rows = where_rows(within(rows, size), rows, size)
     needed = any_set((rows[1:] <= rows[:-1]) & (rows[1:] < size))
     places = where_rows(rows < size, iota(len(rows)), -1)
-    return loops.cond(needed, lambda: _distinct(rows, size=size), lambda: (rows, places))
+    return loops.cond(needed, lambda: distinct(rows, size), lambda: (rows, places))
 
 
 def _add_if_needed(terms: Array, places: Array) -> Array:
@@ -72,7 +68,7 @@ def _add_if_needed(terms: Array, places: Array) -> Array:
     )
 
 
-_find_places = platform.kernel(cpu=_distinct_if_needed)(_distinct)
+_find_places = platform.kernel(cpu=_distinct_if_needed)(distinct)
 _add_to_places = platform.kernel(cpu=_add_if_needed)(_add)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import dtypes, platform
-from jaxseq._base.indexing import each_feature, take_rows, where_rows
+from jaxseq._base.indexing import each_feature, take_rows
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs
 from jaxseq._kernels.barrier import pinned
@@ -68,4 +68,4 @@ def of_sequences(x: Array, offsets: Array, k: int, largest: bool) -> tuple[Array
         slots = jnp.zeros((capacity, *x.shape[1:]), jnp.int32)
     else:
         slots = each_feature(lambda x: _best_slots(x, offsets, cuts, k=k, capacity=capacity), keys)
-    return where_rows(offset_math.used(cuts, capacity), slots, -1), cuts
+    return offset_math.without_tail(slots, cuts, -1), cuts

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxseq._base.indexing import per_row, take_rows, where_rows
+from jaxseq._base.indexing import per_row, take_rows
 from jaxseq._base.transforms import custom_jvp
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.barrier import pinned
@@ -31,7 +31,7 @@ def _moments_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     x, offsets = primals
     result = _, centre, rest = _moments(x, offsets)
     deviations = subtract(subtract(x, offsets, centre, 0), offsets, rest, 0)
-    dot = where_rows(offset_math.used(offsets, len(x)), tangents[0])
+    dot = offset_math.without_tail(tangents[0], offsets)
     of_mean = normalise(segment_sum(dot, offsets), offset_math.lengths(offsets), "mean")
     return result, (2 * segment_sum(deviations * dot, offsets), jnp.zeros_like(centre), of_mean)
 

@@ -139,7 +139,7 @@ def _ctc_align(
     scores = segment_sum(gather_along(logs, path[:, None], 1)[:, 0], offsets)
     scores = where_rows(sound, where_rows(possible, scores, -np.inf), np.nan)
     scores = validity.mark_unreadable(scores, offsets, len(logs))
-    path = where_rows(offset_math.used(offsets, len(logs)), path)
+    path = offset_math.without_tail(path, offsets)
     return path, scores.astype(dtypes.of_mean(logits.dtype))
 
 

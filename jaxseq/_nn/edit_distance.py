@@ -9,7 +9,7 @@ from jaxseq._base import dtypes
 from jaxseq._base.indexing import where_rows
 from jaxseq._base.transforms import jit
 from jaxseq._core import pairing, unpacking
-from jaxseq._core.concrete import slots_in_use
+from jaxseq._core.concrete import is_empty
 from jaxseq._core.ragged import Ragged
 from jaxseq._kernels import validity
 from jaxseq._kernels.edit_distance import distances
@@ -25,8 +25,8 @@ def _edit_distance(a: Array, offsets: Array, b: Array, cuts: Array) -> Array:
 
 def _unpack_symbols(r: Any, name: str) -> tuple[Array, Array]:
     values, offsets = unpacking.unpack_flat(r, name, "edit_distance")
-    if dtypes.is_inexact(values.dtype) and (not values.size or slots_in_use([offsets]) == [0]):
-        values = jnp.zeros_like(values, bool)  # Empty lists have no dtype of their own.
+    if dtypes.is_inexact(values.dtype) and is_empty(values, [offsets]):
+        values = jnp.zeros_like(values, bool)
     if dtypes.is_inexact(values.dtype):
         raise TypeError(f"{name} must hold integers, got dtype {values.dtype}. Number the symbols.")
     if values.ndim != 1:

@@ -1,12 +1,11 @@
 """Nearest neighbours within each sequence."""
 
-import functools
 from typing import Any
 
 from jax import Array, lax
 
 from jaxseq._base import checks, dtypes
-from jaxseq._base.transforms import jit, sharded_by_xla
+from jaxseq._base.transforms import jit, on_any_mesh
 from jaxseq._core import pairing, unpacking
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._kernels.nearest import nearest
@@ -17,8 +16,7 @@ from jaxseq._sequence.top_k import TopK
 def _knn(q: Array, points: Array, offsets: tuple[Array, Array], **options: Any) -> TopK[Array]:
     dtype = dtypes.of_mean(dtypes.promote(q, points))
     wide = dtypes.accumulator(dtype)
-    operands = q.astype(wide), points.astype(wide), offsets
-    values, places = sharded_by_xla(functools.partial(nearest, **options), operands, ())
+    values, places = on_any_mesh(nearest)(q.astype(wide), points.astype(wide), offsets, **options)
     return TopK(values.astype(dtype), places)
 
 

@@ -1,6 +1,5 @@
 """Matrix products with one matrix for each sequence."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from jax import Array, lax
 
 from jaxseq._base import coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.transforms import sharded_by_xla
+from jaxseq._base.transforms import on_any_mesh
 from jaxseq._core import nesting, unpacking
 from jaxseq._core.ragged import Ragged, unpack_together
 from jaxseq._kernels.products import product
@@ -18,8 +17,7 @@ def _product(factors: list[Array | None], offsets: Array, precision: Any) -> Arr
     dtype = dtypes.promote(*(x for x in factors if x is not None))
     inner = np.int32 if dtype == np.bool_ else dtype
     x, y, w = (None if x is None else x.astype(inner) for x in factors)
-    run = functools.partial(product, precision=precision)
-    return sharded_by_xla(run, (x, y, w, offsets), ()).astype(dtype)
+    return on_any_mesh(product)(x, y, w, offsets, precision=precision).astype(dtype)
 
 
 @nesting.per_slot

@@ -24,9 +24,7 @@ _Leaf = tuple[Array, Levels]
 
 
 def _in_use(ids: Array, levels: Levels, other: int) -> Array:
-    if not levels:
-        return ids
-    return where_rows(offset_math.used(offset_math.innermost(levels), len(ids)), ids, other)
+    return offset_math.without_tail(ids, offset_math.innermost(levels), other) if levels else ids
 
 
 @jit(1, 2, 3)

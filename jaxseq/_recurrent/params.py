@@ -40,6 +40,47 @@ class CellParams:
         """H, the size of the state."""
         return self.recurrent_kernel.shape[-2]
 
+    @classmethod
+    def from_torch(
+        cls,
+        state_dict: Mapping[str, Any],
+        *,
+        layer: int = 0,
+        reverse: bool = False,
+        activation: Activation = jnp.tanh,
+        gate_activation: Activation = jax.nn.sigmoid,
+    ) -> Self:
+        """From one layer and direction of a `torch.nn.GRU` or `LSTM`, or from its cell.
+
+        Example:
+            >>> state_dict = {"weight_ih_l0": np.ones((12, 3)), "weight_hh_l0": np.ones((12, 4))}
+            >>> js.GRUParams.from_torch(state_dict).input_kernel.shape
+            (3, 12)
+        """
+        weights = foreign.from_torch(state_dict, cls.gates, layer, reverse)
+        return cls(*weights, activation=activation, gate_activation=gate_activation)
+
+    @classmethod
+    def from_flax(
+        cls,
+        params: Mapping[str, Any],
+        *,
+        activation: Activation = jnp.tanh,
+        gate_activation: Activation = jax.nn.sigmoid,
+    ) -> Self:
+        """From a linen cell's `variables["params"]`, or an NNX one's pure dict.
+
+        `GRUCell`, `LSTMCell` and `OptimizedLSTMCell` work. An LSTM's carry there is `(c, h)`.
+
+        Example:
+            >>> from flax import nnx
+            >>> cell = nnx.LSTMCell(3, 4, rngs=nnx.Rngs(0))
+            >>> js.LSTMParams.from_flax(nnx.to_pure_dict(nnx.state(cell, nnx.Param))).hidden_size
+            4
+        """
+        weights = foreign.from_flax(params, cls.gates)
+        return cls(*weights, activation=activation, gate_activation=gate_activation)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (type(self), {k: storage.encode(v) for k, v in vars(self).items()})
 
@@ -164,26 +205,6 @@ class GRUParams(CellParams):
         )
 
     @classmethod
-    def from_torch(
-        cls,
-        state_dict: Mapping[str, Any],
-        *,
-        layer: int = 0,
-        reverse: bool = False,
-        activation: Activation = jnp.tanh,
-        gate_activation: Activation = jax.nn.sigmoid,
-    ) -> Self:
-        """From one layer and direction of a `torch.nn.GRU`, or from a `torch.nn.GRUCell`.
-
-        Example:
-            >>> state_dict = {"weight_ih_l0": np.ones((12, 3)), "weight_hh_l0": np.ones((12, 4))}
-            >>> js.GRUParams.from_torch(state_dict).input_kernel.shape
-            (3, 12)
-        """
-        weights = foreign.from_torch(state_dict, cls.gates, layer, reverse)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
-
-    @classmethod
     def from_keras(
         cls,
         kernel: Any,
@@ -236,25 +257,6 @@ class GRUParams(CellParams):
             gate_activation=gate_activation,
         )
 
-    @classmethod
-    def from_flax(
-        cls,
-        params: Mapping[str, Any],
-        *,
-        activation: Activation = jnp.tanh,
-        gate_activation: Activation = jax.nn.sigmoid,
-    ) -> Self:
-        """From a linen `GRUCell`'s `variables["params"]`, or an NNX `GRUCell`'s pure dict.
-
-        Example:
-            >>> from flax import nnx
-            >>> cell = nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))
-            >>> js.GRUParams.from_flax(nnx.to_pure_dict(nnx.state(cell, nnx.Param))).hidden_size
-            4
-        """
-        weights = foreign.from_flax(params, cls.gates)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
-
 
 @_register
 @dataclasses.dataclass(frozen=True)
@@ -298,26 +300,6 @@ class LSTMParams(CellParams):
         return cls(*weights, activation=activation, gate_activation=gate_activation)
 
     @classmethod
-    def from_torch(
-        cls,
-        state_dict: Mapping[str, Any],
-        *,
-        layer: int = 0,
-        reverse: bool = False,
-        activation: Activation = jnp.tanh,
-        gate_activation: Activation = jax.nn.sigmoid,
-    ) -> Self:
-        """From one layer and direction of a `torch.nn.LSTM`, or from a `torch.nn.LSTMCell`.
-
-        Example:
-            >>> state_dict = {"weight_ih_l0": np.ones((16, 3)), "weight_hh_l0": np.ones((16, 4))}
-            >>> js.LSTMParams.from_torch(state_dict).input_kernel.shape
-            (3, 16)
-        """
-        weights = foreign.from_torch(state_dict, cls.gates, layer, reverse)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
-
-    @classmethod
     def from_keras(
         cls,
         kernel: Any,
@@ -356,27 +338,6 @@ class LSTMParams(CellParams):
             3
         """
         weights = foreign.from_onnx(W, R, B, cls.gates, direction_index)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
-
-    @classmethod
-    def from_flax(
-        cls,
-        params: Mapping[str, Any],
-        *,
-        activation: Activation = jnp.tanh,
-        gate_activation: Activation = jax.nn.sigmoid,
-    ) -> Self:
-        """From a linen LSTM cell's `variables["params"]`, or an NNX one's pure dict.
-
-        `LSTMCell` and `OptimizedLSTMCell` both work. Their carry is `(c, h)`, not `(h, c)`.
-
-        Example:
-            >>> from flax import nnx
-            >>> cell = nnx.LSTMCell(3, 4, rngs=nnx.Rngs(0))
-            >>> js.LSTMParams.from_flax(nnx.to_pure_dict(nnx.state(cell, nnx.Param))).hidden_size
-            4
-        """
-        weights = foreign.from_flax(params, cls.gates)
         return cls(*weights, activation=activation, gate_activation=gate_activation)
 
 

@@ -28,9 +28,7 @@ def _cartesian(a: Array, levels: Levels, b: Array, theirs: Levels, capacity: int
     facts = jnp.stack([offsets[:-1] - cuts[:-1] * columns, columns, starts], 1)
     base, width, start = take_rows(facts, offset_math.segment_ids(cuts, len(a))).T
     end = jnp.minimum(offsets[-1], capacity)
-    begins = jnp.clip(
-        where_rows(offset_math.used(cuts, len(a)), base + iota(len(a)) * width, end), 0, end
-    )
+    begins = jnp.clip(offset_math.without_tail(base + iota(len(a)) * width, cuts, end), 0, end)
     pairs = jnp.append(begins, end)
     first = segment_reduce.broadcast(a, pairs, capacity)
     second = gather(b, runs.sources(start, pairs, capacity))

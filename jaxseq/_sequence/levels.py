@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import take_rows, where_rows
+from jaxseq._base.indexing import take_rows
 from jaxseq._base.transforms import jit
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.levels import as_mask
@@ -19,10 +19,6 @@ from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.offsets import Levels
 
 
-def _without_tail(x: Array, levels: Levels) -> Array:
-    return where_rows(offset_math.used(offset_math.innermost(levels), len(x)), x)
-
-
 @jit(3, 4)
 def _split(x: Array, levels: Levels, starts: Array, at: int, capacity: int) -> Ragged[Any]:
     offsets, slots = offset_math.innermost(levels[: at + 1]), len(starts)
@@ -30,7 +26,8 @@ def _split(x: Array, levels: Levels, starts: Array, at: int, capacity: int) -> R
     firsts, outer = runs.compact(begins, offsets, capacity + 1)
     inner = jnp.where(firsts < 0, offsets[-1], firsts)
     outer = validity.inherit(outer, capacity, levels[at], slots)
-    return nest(_without_tail(x, levels), (*levels[:at], outer, inner, *levels[at + 1 :]))
+    x = offset_math.without_tail(x, offset_math.innermost(levels))
+    return nest(x, (*levels[:at], outer, inner, *levels[at + 1 :]))
 
 
 def split(
@@ -71,7 +68,8 @@ def _flatten(x: Array, levels: Levels) -> Ragged[Any]:
     bad = ~(validity.is_valid(outer, pieces) & validity.is_valid(inner, capacity))
     wrong = ~validity.is_readable(outer, pieces)
     offsets = validity.invalidate(take_rows(inner, outer), capacity, wrong, bad=bad)
-    return nest(_without_tail(x, levels), (offsets, *rest))
+    x = offset_math.without_tail(x, offset_math.innermost(levels))
+    return nest(x, (offsets, *rest))
 
 
 def flatten(r: Ragged[Ragged[V]]) -> Ragged[V]:

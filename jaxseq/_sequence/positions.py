@@ -31,7 +31,7 @@ def _take_along(x: Array, levels: Levels, places: Array, their_levels: Levels) -
     ids = offset_math.segment_ids(cuts, len(places))
     starts, lengths = (per_row(take_rows(part, ids), places.ndim) for part in runs.runs_of(offsets))
     source = jnp.where(within(places, lengths), starts + places, len(x))
-    source = where_rows(offset_math.used(cuts, len(places)), source, -1)
+    source = offset_math.without_tail(source, cuts, -1)
     bad = ~validity.all_valid(levels, len(x))
     wrong = ~validity.is_readable(levels[-1], len(x))
     inner = validity.invalidate(their_levels[-1], len(places), wrong, bad=bad)

@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import where_rows
 from jaxseq._base.transforms import Tree
 from jaxseq._core import nesting, subscripts, unpacking
 from jaxseq._core.concrete import host_lengths
@@ -34,7 +33,7 @@ def reverse(r: Ragged[V]) -> Ragged[V]:
 @nesting.per_slot
 def _shift(x: Array, offsets: Array, fill: Array, *, step: int) -> Array:
     moved = neighbours.shifted(x, neighbours.reach(offsets, len(x)), step, fill)
-    return where_rows(offset_math.used(offsets, len(x)), moved)
+    return offset_math.without_tail(moved, offsets)
 
 
 def shift(r: Ragged[V], n: int = 1, *, fill: Values = 0) -> Ragged[V]:
@@ -143,7 +142,7 @@ def filter(r: Tree, keep: Values | Ragged[Any]) -> Tree:
 @nesting.resizing
 def _reshape(x: Array, offsets: Array, *, width: int) -> tuple[Array, Array]:
     row_size, capacity = math.prod(x.shape[1:]), x.size // width
-    flat = where_rows(offset_math.used(offsets, len(x)), x).reshape(-1)
+    flat = offset_math.without_tail(x, offsets).reshape(-1)
     wrong = offset_math.lengths(offsets) * row_size % width != 0
     offsets = validity.invalidate(offsets * row_size // width, capacity, wrong)
     return flat[: capacity * width].reshape(capacity, width), offsets

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, dtypes
-from jaxseq._base.indexing import per_row, where_rows
+from jaxseq._base.indexing import per_row
 from jaxseq._base.transforms import jit
 from jaxseq._core import pairing, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
@@ -32,7 +32,7 @@ def _searchsorted(x: Array, levels: Levels, wanted: Array, theirs: Levels, right
         return insertion_slots(keys, wanted, first, end, right=right) - first
 
     places = search(order_key(pinned(x)), order_key(pinned(wanted)))
-    return where_rows(offset_math.used(cuts, len(wanted)), places)
+    return offset_math.without_tail(places, cuts)
 
 
 def _check_sorted(values: Array, levels: Levels) -> None:

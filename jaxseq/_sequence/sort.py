@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxseq._base.indexing import each_feature, where_rows
+from jaxseq._base.indexing import each_feature
 from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
 from jaxseq._core.unpacking import unpack_real
@@ -19,7 +19,7 @@ def _sort(x: Array, offsets: Array, *, descending: bool, positions: bool) -> Arr
     slots = each_feature(lambda keys: sorted_slots(keys, offsets), order_key(x, flip=descending))
     if positions:
         return slots_to_positions(slots, offsets, offsets)
-    return gather_along(x, where_rows(offset_math.used(offsets, len(x)), slots, -1))
+    return gather_along(x, offset_math.without_tail(slots, offsets, -1))
 
 
 def sort(r: Ragged[V], *, descending: bool = False) -> Ragged[V]:

@@ -20,8 +20,9 @@ from jaxseq._kernels.sort import sorted_slots
 @nesting.resizing
 def _unique(x: Array, offsets: Array, *, counted: bool) -> tuple[Any, Array]:
     x = pinned(x)
-    slots = sorted_slots(order_key(x), offsets)
-    keys = take_rows(order_key(x), slots)
+    unsorted = order_key(x)
+    slots = sorted_slots(unsorted, offsets)
+    keys = take_rows(unsorted, slots)
     is_new = (keys != jnp.roll(keys, 1)) | (offset_math.entries(offsets, len(x), False) > 0)
     firsts, cuts = runs.compact(is_new, offsets, len(x))
     values = gather(x, where_rows(firsts >= 0, take_rows(slots, firsts), -1), repeats=1)

@@ -51,11 +51,8 @@ def windows(
         [[[1, 2]], []]
     """
     values, levels = unpack(r, "r")
-    first = checks.as_int(start, "start")
-    size, given = (
-        checks.as_size(size, "size", minimum=1),
-        first if padding is None else first or None,
-    )
+    size, first = checks.as_size(size, "size", minimum=1), checks.as_int(start, "start")
+    given = first if padding is None else first or None
     window = sliding.as_window(size, given, stride, dilation, padding)
     checks.check_size(window.capacity(len(values), len(levels[-1]) - 1) * size, "capacity * size")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])

@@ -6,10 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxseq._base import loops
-from jaxseq._base.indexing import from_blocks, iota, put_rows, take_rows, where_rows
+from jaxseq._base.indexing import (
+    from_blocks,
+    iota,
+    paste_rows,
+    put_rows,
+    rows_at,
+    take_rows,
+    where_rows,
+)
 from jaxseq._base.linear import bilinear
 from jaxseq._kernels import neighbours, patches
 from jaxseq._kernels.cpu.barrier import stored_if_large
@@ -17,10 +25,6 @@ from jaxseq._kernels.neighbours import Reach, Window
 
 _IN_CACHE = 2**18  # Numbers that a block reads and writes.
 _DEEP = 2048  # A product gains nothing from a longer sum.
-
-
-def _slice(x: Array, first: Array | int, size: int) -> Array:
-    return lax.dynamic_slice_in_dim(x, first, size, allow_negative_indices=False)
 
 
 def _repeat(steps: int, step: Callable[[Any, Array], Array], total: Array) -> Array:
@@ -59,14 +63,14 @@ class _Blocks(NamedTuple):
         def step(i: Array | int, total: Array) -> Array:
             first = jnp.minimum(jnp.int32(i * rows), count - rows)
             is_new = again | (first + iota(rows) >= i * rows)
-            block = (where_rows(is_new, _slice(x, first, rows)) for x in reach)
+            block = (where_rows(is_new, rows_at(x, first, rows)) for x in reach)
             return visit(total, first, Reach(*block))
 
         return _repeat(-(-count // rows), step, total)
 
     def each_tap(self, visit: Callable[..., Array], total: Array, reach: Reach) -> Array:
         def step(i: Array | int, total: Array) -> Array:
-            steps = _slice(jnp.asarray(self.window.steps), i * self.taps, self.taps)
+            steps = rows_at(jnp.asarray(self.window.steps), i * self.taps, self.taps)
             return visit(total, i * self.taps, neighbours.at(reach, steps))
 
         return _repeat(self.window.size // self.taps, step, total)
@@ -80,11 +84,11 @@ class _Blocks(NamedTuple):
 
     def of_result(self, x: Array, kernel: Array, *reach: Array) -> Array:
         def add(total: Array, tap: Array, source: Array) -> Array:
-            return total + self.multiply(self.read(x, source), _slice(kernel, tap, self.taps))
+            return total + self.multiply(self.read(x, source), rows_at(kernel, tap, self.taps))
 
         def visit(result: Array, first: Array, reach: Reach) -> Array:
             found = self.each_tap(add, jnp.zeros((self.rows, result.shape[1]), x.dtype), reach)
-            return lax.dynamic_update_slice_in_dim(result, where_rows(reach.used, found), first, 0)
+            return paste_rows(result, where_rows(reach.used, found), first)
 
         x = stored_if_large(x)
         # All of it gets written. XLA would allocate zeros for every layer before running the first.
@@ -92,14 +96,14 @@ class _Blocks(NamedTuple):
 
     def pull(self, add: Callable[..., Array], like: Any, result: Array, reach: Any) -> Array:
         def visit(total: Array, first: Array, reach: Reach) -> Array:
-            block = where_rows(reach.used, _slice(result, first, self.rows))
+            block = where_rows(reach.used, rows_at(result, first, self.rows))
             return self.each_tap(functools.partial(add, block), total, reach)
 
         return self.walk(visit, jnp.zeros_like(like), reach, again=False)
 
     def of_x(self, kernel: Array, result: Array, *reach: Array) -> Array:
         def add(block: Array, total: Array, tap: Array, source: Array) -> Array:
-            taps = _slice(kernel, tap, self.taps)
+            taps = rows_at(kernel, tap, self.taps)
             like = jax.ShapeDtypeStruct((*source.shape, total.shape[1]), total.dtype)
             (found,) = jax.linear_transpose(lambda x: self.multiply(x, taps), like)(block)
             return put_rows(total, source.ravel(), from_blocks(found), "add")
@@ -108,13 +112,13 @@ class _Blocks(NamedTuple):
 
     def of_kernel(self, x: Array, result: Array, *reach: Array) -> Array:
         def add(block: Array, total: Array, tap: Array, source: Array) -> Array:
-            inputs, old = self.read(x, source), _slice(total, tap, self.taps)
+            inputs, old = self.read(x, source), rows_at(total, tap, self.taps)
             if patches.is_depthwise(self.kernel):  # XLA sums columns far faster by a product.
                 terms = jnp.repeat(inputs[:, 0], old.shape[3], 1) * block
                 found = jnp.dot((source[:, 0] >= 0).astype(x.dtype), terms).reshape(old.shape)
             else:
                 (found,) = jax.linear_transpose(lambda k: self.multiply(inputs, k), old)(block)
-            return lax.dynamic_update_slice_in_dim(total, old + found, tap, 0)
+            return paste_rows(total, old + found, tap)
 
         return self.pull(add, self.kernel, result, reach)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import checks, dtypes, loops
-from jaxseq._base.indexing import row_at, row_count, take_rows, where_rows
+from jaxseq._base.indexing import row_at, row_count, rows_at, take_rows, where_rows
 from jaxseq._base.transforms import PyTree
 from jaxseq._kernels import compensated, pair_tiles
 from jaxseq._kernels.pair_tiles import Band, Edge, Sides, Spans, Tile, Tiling, Visitor
@@ -78,7 +78,7 @@ def _cost(shape: _Shape, left: Spans, right: Spans, band: Band) -> Array:
 
 def _slice(x: Array, edge: Edge) -> Array:
     size = len(edge.slots)
-    return lax.dynamic_slice_in_dim(x, edge.slots[0], size, allow_negative_indices=False)
+    return rows_at(x, edge.slots[0], size)
 
 
 def _read(xs: PyTree, edge: Edge) -> PyTree:

@@ -58,7 +58,7 @@ def _scan(extend: _Extend, xs: Any, depth: Array, reverse: bool) -> Any:
 def in_blocks_of_steps(extend: _Extend, xs: Any, offsets: Array, reverse: bool) -> Any:
     capacity = row_count(xs)
     origin = offset_math.expand(offsets[1:] - 1 if reverse else offsets[:-1], offsets, capacity)
-    depth = where_rows(offset_math.used(offsets, capacity), jnp.abs(iota(capacity) - origin))
+    depth = offset_math.without_tail(jnp.abs(iota(capacity) - origin), offsets)
     return _scan(extend, xs, depth, reverse)
 
 

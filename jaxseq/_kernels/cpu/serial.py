@@ -16,20 +16,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import loops
-from jaxseq._base.indexing import fold, from_blocks, in_blocks, iota, pad_rows, put_rows, row_at
+from jaxseq._base.indexing import (
+    fold,
+    from_blocks,
+    in_blocks,
+    iota,
+    pad_rows,
+    paste_rows,
+    put_rows,
+    row_at,
+    rows_at,
+)
 
 # LLVM unrolls a narrower window into scalar code, and a wider one breaks the limit.
 WINDOW_BYTES = 128
 # Each lane of a float32 sum takes at most this many terms, which then go on in float64.
 _TERMS_PER_LANE = 64
-
-
-def _window(x: Array, start: Array, width: int) -> Array:
-    return lax.dynamic_slice_in_dim(x, start, width, allow_negative_indices=False)
-
-
-def _paste(x: Array, window: Array, start: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(x, window, start, 0, allow_negative_indices=False)
 
 
 def _exact(dtype: Any) -> Any:
@@ -45,7 +47,7 @@ def expand(x: Array, offsets: Array, capacity: int) -> Array:
         sequence, slot, result = state
         left = lax.clamp(slot, row_at(offsets, sequence + 1), np.int32(capacity)) - slot
         # What overshoots the end is overwritten by the next sequence.
-        result = _paste(result, jnp.full(width, row_at(x, sequence)), slot)
+        result = paste_rows(result, jnp.full(width, row_at(x, sequence)), slot)
         return sequence + (left <= width).astype(jnp.int32), slot + jnp.minimum(left, width), result
 
     start: Any = np.int32(0), np.int32(0), jnp.zeros(capacity + width, x.dtype)
@@ -82,7 +84,7 @@ def ranks(digits: Array, size: int) -> Array:
     counts = put_rows(jnp.zeros(size, jnp.int32), digits, 1, "add")
 
     def step(ends: Array, digit: Array) -> tuple[Array, Array]:
-        ends = _paste(ends, _window(ends, digit, 1) + 1, digit)
+        ends = paste_rows(ends, rows_at(ends, digit, 1) + 1, digit)
         return ends, row_at(ends, digit) - 1
 
     found: Array = loops.scan(step, running_sum(counts) - counts, digits)[1]
@@ -111,14 +113,14 @@ def reduce(
         def window(state: Any) -> Any:
             slot, lanes = state
             first = jnp.minimum(slot, size - width)
-            rows, slots = _window(x, first, width), first + iota(width)
+            rows, slots = rows_at(x, first, width), first + iota(width)
             terms = jnp.where((slots >= slot) & (slots < stop), term(rows, slots, theirs), identity)
             return slot + jnp.minimum(stop - slot, width), combine(lanes, terms)
 
         empty = jnp.full(width, identity)
         lanes = loops.repeat_while(lambda state: state[0] < stop, window, (start, empty))[1]
         total = combine(row_at(result, sequence), fold(combine, list(lanes)).astype(wide))
-        result = _paste(result, total[None], sequence)
+        result = paste_rows(result, total[None], sequence)
         return sequence + (stop == end).astype(jnp.int32), stop, result
 
     with jax.enable_x64(True):

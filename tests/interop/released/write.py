@@ -82,6 +82,8 @@ def main(folder):
     (folder / "model.export").write_bytes(jax.export.export(model)(state()).serialize())
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder.absolute() / "checkpoint", state())
+    # Only its presence counts, and Orbax writes the folder's path into it.
+    (folder / "checkpoint" / "commit_success.txt").write_text("")
 
 
 if __name__ == "__main__":
