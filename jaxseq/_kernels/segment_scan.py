@@ -50,10 +50,11 @@ def inclusive(
     return _inclusive(functools.partial(_extend, combine), xs, offsets, reverse)
 
 
-def shift(x: Array, offsets: Array, identity: Any, reverse: bool = False) -> Array:
+def shift(xs: Tree, offsets: Array, identity: Any, reverse: bool = False) -> Tree:
     """Moves each sequence one slot along, which makes an inclusive scan exclusive."""
-    moved = jnp.roll(x, -1 if reverse else 1, 0)
-    return where_rows(~offset_math.restarts(offsets, len(x), reverse), moved, identity)
+    goes_on, way = ~offset_math.restarts(offsets, row_count(xs), reverse), -1 if reverse else 1
+    result: Tree = jax.tree.map(lambda x: where_rows(goes_on, jnp.roll(x, way, 0), identity), xs)
+    return result
 
 
 @platform.kernel(serial=cpu.running_sum)

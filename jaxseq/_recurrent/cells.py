@@ -1,5 +1,7 @@
 """The GRU and LSTM equations. A state is a tuple here: `(h,)` or `(h, c)`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,45 +10,88 @@ from jax import Array, lax
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.transforms import jit
+from jaxseq._base.transforms import custom_jvp, jit, jvp_of_perturbed
 from jaxseq._recurrent.params import CellParams, GRUParams, LSTMParams, as_params
 
 State = tuple[Array, ...]
+Multiply = Callable[[Array, slice], Array]
+"""Multiplies by some columns of the recurrent kernel."""
 
 
 def _add_bias(x: Array, bias: Array | None) -> Array:
     return x if bias is None else x + jnp.broadcast_to(bias, x.shape)
 
 
-def _affine(x: Array, kernel: Array, bias: Array | None, precision: Any) -> Array:
-    return _add_bias(jnp.dot(x, kernel, precision=precision), bias)
+def _gru_step(params: GRUParams, h: Array, projected: Array, multiply: Multiply) -> State:
+    size, bias = params.hidden_size, params.recurrent_bias
+
+    def recur(h: Array, first: int, last: int) -> list[Array]:
+        columns = slice(first * size, last * size)
+        total = _add_bias(multiply(h, columns), None if bias is None else bias[columns])
+        return jnp.split(total, last - first, -1)
+
+    (xz, xr, xn), (hz, hr, *hn) = jnp.split(projected, 3, -1), recur(h, 0, 2 + params.reset_after)
+    z, r = params.gate_activation(xz + hz), params.gate_activation(xr + hr)
+    reset = r * hn[0] if params.reset_after else recur(r * h, 2, 3)[0]
+    return ((1 - z) * params.activation(xn + reset) + z * h,)
 
 
-def _gru_step(params: GRUParams, h: Array, projected: Array, precision: Any) -> State:
-    kernel, bias, split = params.recurrent_kernel, params.recurrent_bias, 2 * params.hidden_size
-
-    def recur(h: Array, gates: slice) -> Array:
-        return _affine(h, kernel[:, gates], None if bias is None else bias[gates], precision)
-
-    recurrent = recur(h, slice(None) if params.reset_after else slice(split))
-    gates = projected[..., :split] + recurrent[..., :split]
-    z, r = map(params.gate_activation, jnp.split(gates, 2, -1))
-    reset = r * recurrent[..., split:] if params.reset_after else recur(r * h, slice(split, None))
-    return ((1 - z) * params.activation(projected[..., split:] + reset) + z * h,)
-
-
-def _lstm_step(params: CellParams, h: Array, c: Array, projected: Array, precision: Any) -> State:
-    recurrent = _affine(h, params.recurrent_kernel, params.recurrent_bias, precision)
+def _lstm_step(
+    params: CellParams, h: Array, c: Array, projected: Array, multiply: Multiply
+) -> State:
+    recurrent = _add_bias(multiply(h, slice(None)), params.recurrent_bias)
     i, f, g, o = jnp.split(projected + recurrent, 4, -1)
     c = params.gate_activation(f) * c + params.gate_activation(i) * params.activation(g)
     return params.gate_activation(o) * params.activation(c), c
 
 
-def step(params: CellParams, state: State, projected: Array, precision: Any) -> State:
+def _step(params: CellParams, state: State, projected: Array, multiply: Multiply) -> State:
     projected = _add_bias(projected, params.input_bias)  # Here it costs no pass of its own.
     if isinstance(params, GRUParams):
-        return _gru_step(params, state[0], projected, precision)
-    return _lstm_step(params, state[0], state[1], projected, precision)
+        return _gru_step(params, state[0], projected, multiply)
+    return _lstm_step(params, state[0], state[1], projected, multiply)
+
+
+def step(params: CellParams, precision: Any, state: State, projected: Array) -> tuple[State, State]:
+    """Returns the new state, and the products with the recurrent kernel that led to it."""
+    products = []
+
+    def multiply(h: Array, columns: slice) -> Array:
+        products.append(jnp.dot(h, params.recurrent_kernel[:, columns], precision=precision))
+        return products[-1]
+
+    return _step(params, state, projected, multiply), tuple(products)
+
+
+@custom_jvp
+def _known(product: Array, h: Array, transposed: Array, *, precision: Any) -> Array:
+    """`h @ transposed.T`, which is `product`."""
+    return product
+
+
+def _known_jvp(primals: Any, tangents: Any, *, precision: Any) -> tuple[Array, Array]:
+    multiply = functools.partial(jnp.inner, precision=precision)
+    dot = jvp_of_perturbed(multiply, primals[1:], tangents[1:])
+    return _known(*primals, precision=precision), dot
+
+
+_known.defjvp(_known_jvp, symbolic_zeros=True)
+
+
+def step_again(
+    params: CellParams, transposed: Array, precision: Any, state: State, inputs: Any
+) -> tuple[State, None]:
+    """`step` from its input and its products, for derivatives, which then need not repeat those.
+
+    The gradient multiplies by the `transposed` kernel. On CPU, having that in memory is several
+    times as fast for a few rows.
+    """
+    projected, products = inputs[0], iter(inputs[1])
+
+    def multiply(h: Array, columns: slice) -> Array:
+        return _known(next(products), h, transposed[columns], precision=precision)
+
+    return _step(params, state, projected, multiply), None
 
 
 def in_working_dtype(*trees: Any) -> tuple[Any, Any]:
@@ -77,9 +122,8 @@ def _cell(params: CellParams, state: State, x: Array, precision: Any) -> State:
     dtype, (params, state, x) = in_working_dtype(params, state, x)
     leading = jnp.broadcast_shapes(*(a.shape[:-1] for a in (x, *state)))
     x, *parts = (jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in (x, *state))
-    result = step(
-        params, tuple(parts), jnp.dot(x, params.input_kernel, precision=precision), precision
-    )
+    projected = jnp.dot(x, params.input_kernel, precision=precision)
+    result, _ = step(params, precision, tuple(parts), projected)
     return tuple(part.astype(dtype) for part in result)
 
 

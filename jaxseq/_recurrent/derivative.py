@@ -68,14 +68,15 @@ def _with_carries(cell: recurrence.Cell) -> recurrence.Cell:
     return step
 
 
-def _solve(
-    cell: Program,
-    inputs: Any,
-    offsets: Array,
-    reverse: bool,
-    forcing: Any,
-    mask: Callable[[Any], Any],
-) -> Any:
+def _mask(tree: Any, used: Array) -> Any:
+    return jax.tree.map(lambda x: where_rows(used, x), tree)
+
+
+def _fill_tails(tree: Any, used: Array) -> Any:
+    return jax.tree.map(lambda x: slotwise.fill_tail(x, used), tree)
+
+
+def _solve(cell: Program, inputs: Any, offsets: Array, reverse: bool, forcing: Any) -> Any:
     """The tangents of all carries and outputs, given their direct parts `forcing`."""
 
     def of_carry(cell: Program, carry: Any, x: Any) -> tuple[Callable[[Any], Any], Any]:
@@ -88,14 +89,14 @@ def _solve(
         step, carry = of_carry(cell, *at)
         return jax.jvp(step, (carry,), (dot,))[1]
 
-    varying = vary_like(_floats(cell), offsets)
+    varying, used = vary_like(_floats(cell), offsets), offset_math.used(offsets, row_count(inputs))
 
     def matvec(dots: Any) -> Any:
         # Second derivatives go through here, and must not add up a replicated weight's twice.
         weights = map(_replicated_like, varying, _floats(cell))
-        before = [shift(dot, offsets, 0, reverse) for dot in dots[0]]
-        pushed = jax.vmap(push, (None, 0, 0))(_with_floats(cell, list(weights)), inputs, before)
-        return jax.tree.map(lax.sub, dots, mask(pushed))
+        before = shift(dots[0], offsets, 0, reverse) if dots[0] else []
+        operands = _with_floats(cell, list(weights)), _fill_tails(inputs, used), before
+        return jax.tree.map(lax.sub, dots, _mask(jax.vmap(push, (None, 0, 0))(*operands), used))
 
     def forward(dot: Any, slot: Any) -> Any:
         return _add(push(cell, slot[0], dot), slot[1])
@@ -127,26 +128,26 @@ def _solve(
 
 
 # The cell's weights keep the types that it was traced with, so `run` casts only the rest.
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))  # noqa: TID251
-def _run(cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any, Any]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(5,))  # noqa: TID251
+def _run(
+    cell: Program, again: Program | None, init: Any, xs: Any, offsets: Array, reverse: bool
+) -> tuple[Any, Any, Any]:
     """The final carries, and each slot's carry and output. Differentiable, in the weights too."""
     final, (carries, outputs) = recurrence.run(_with_carries(cell), init, xs, offsets, reverse)
     return final, carries, outputs
 
 
 def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    cell, init, xs, offsets = primals
-    result = _, carries, _ = _run(*primals, reverse)
+    cell, again, init, xs, offsets = primals
+    cell_dot, again_dot, init_dot, xs_dot, _ = tangents
+    result = final, carries, outputs = _run(*primals, reverse)
+    no_output_dots = jax.tree.map(_no_tangent, outputs)
+    if again is not None:
+        cell, cell_dot, xs, xs_dot = again, again_dot, (xs, outputs), (xs_dot, no_output_dots)
     capacity = row_count(xs)
     used, empty = offset_math.used(offsets, capacity), offset_math.lengths(offsets) == 0
     ends = jnp.where(empty, -1, offsets[:-1]), jnp.where(empty, -1, offsets[1:] - 1)
     first, last = ends[::-1] if reverse else ends
-
-    def mask(tree: Any) -> Any:
-        return jax.tree.map(lambda x: where_rows(used, x), tree)
-
-    def fill_tails(tree: Any) -> Any:
-        return jax.tree.map(lambda x: slotwise.fill_tail(x, used), tree)
 
     def previous(start: Array, carry: Array) -> Array:
         return scatter(jnp.roll(carry, -1 if reverse else 1, 0), first, start)
@@ -155,31 +156,37 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
         return dot if is_zero(dot) else scatter(jnp.zeros_like(carry), first, dot)
 
     def every_slot(cell: Program, inputs: Any) -> Any:
-        outputs = jax.vmap(slotwise.freeze_if_unused(cell, used))(*fill_tails(inputs))
-        return mask(tuple(map(_floats, outputs)))
+        outputs = jax.vmap(slotwise.freeze_if_unused(cell, used))(*_fill_tails(inputs, used))
+        return _mask(tuple(map(_floats, outputs)), used)
 
     inputs = jax.tree.map(previous, init, carries), xs
-    input_dots = jax.tree.map(from_init, tangents[1], carries), tangents[2]
-    forcing = jvp_of_perturbed(every_slot, (cell, inputs), (tangents[0], input_dots))
-    carry_dots, output_dots = _solve(cell, fill_tails(inputs), offsets, reverse, forcing, mask)
+    input_dots = jax.tree.map(from_init, init_dot, carries), xs_dot
+    forcing = jvp_of_perturbed(every_slot, (cell, inputs), (cell_dot, input_dots))
+    carry_dots, output_dots = _solve(cell, inputs, offsets, reverse, forcing)
 
-    init_dots = jvp_of_perturbed(_floats, [init], [tangents[1]])
+    init_dots = jvp_of_perturbed(_floats, [init], [init_dot])
     final_dots = [
         where_rows(empty, first, gather(dot, last, repeats=1))
         for first, dot in zip(init_dots, carry_dots, strict=True)
     ]
-    floats = [*final_dots, *carry_dots, *output_dots]
-    return result, _with_floats(result, floats, _no_tangent)
+    dots = _with_floats((final, carries), [*final_dots, *carry_dots], _no_tangent)
+    if again is not None:
+        return result, (*dots, no_output_dots)
+    return result, (*dots, _with_floats(outputs, output_dots, _no_tangent))
 
 
 _run.defjvp(_run_jvp, symbolic_zeros=True)
 
 
-@jit(4, 5)
+@jit(4)
 def run(
-    cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool, carries: bool = False
+    cell: Program, init: Any, xs: Any, offsets: Array, reverse: bool, again: Program | None = None
 ) -> tuple[Any, Any]:
-    """Returns the final carries, and each slot's output or, if `carries`, its new carry."""
-    final, *per_slot = _run(cell, *vary_like((init, xs, offsets)), reverse)
+    """Returns the final carries, and each slot's output.
+
+    With `again`, the cell's outputs are only notes for its derivative, and each slot's new carry is
+    returned instead. `again(carry, (x, notes))` gives the same carry for less work, and no output.
+    """
+    final, carries, outputs = _run(cell, again, *vary_like((init, xs, offsets)), reverse)
     final = jax.tree.map(lambda x: validity.mark_unreadable(x, offsets, row_count(xs)), final)
-    return final, per_slot[0 if carries else 1]
+    return final, outputs if again is None else carries

@@ -1,5 +1,6 @@
 """GRU and LSTM layers over whole sequences, alone or stacked."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, cast, overload
 
@@ -46,16 +47,17 @@ _project.defjvp(_project_jvp, symbolic_zeros=True)
 def _direction(
     params: CellParams, init: State, x: Array, offsets: Array, reverse: bool, precision: Any
 ) -> tuple[State, Array]:
-    def cell(state: State, projected: Array) -> tuple[State, None]:
-        return cells.step(params, state, projected, precision), None
-
     # Weights that vary as the batch does can have their gradient cut on a shard that is empty.
     params = vary_like(params, init, x, offsets)
     used = offset_math.used(offsets, len(x))
     projected = _project(params.input_kernel, x, used, precision=precision)
-    final, states = derivative.run(
-        *trace_cell(cell, init, projected, offsets), offsets, reverse, True
-    )
+    step = functools.partial(cells.step, params, precision)
+    cell, init, projected = trace_cell(step, init, projected, offsets)
+    # Only for their types: XLA drops them.
+    notes = tuple(projected[:, : x.shape[0]] for x in cell.out_types[1])
+    step_again = functools.partial(cells.step_again, params, params.recurrent_kernel.T, precision)
+    again = trace_cell(step_again, init, (projected, notes), offsets)[0]
+    final, states = derivative.run(cell, init, projected, offsets, reverse, again)
     return final, states[0]
 
 

@@ -29,7 +29,7 @@ def _searchsorted(x: Array, levels: Levels, wanted: Array, theirs: Levels, right
         first, end = (
             jnp.broadcast_to(per_row(x, wanted.ndim), wanted.shape) for x in (starts, ends)
         )
-        return insertion_slots(keys, wanted, first, end, right=right) - first
+        return insertion_slots(keys, wanted, first, end, right) - first
 
     places = search(order_key(pinned(x)), order_key(pinned(wanted)))
     return offset_math.without_tail(places, cuts)

@@ -278,6 +278,25 @@ def test_dense_top_k(size, k, dtype):
         assert np.asarray(values).tobytes() == np.take_along_axis(x, expected, 0).tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32", "float64"])
+def test_a_large_k_on_data_that_leaves_few_survivors_or_many(dtype):
+    size, k = 9001, 130
+    places, noise = np.arange(size), np.random.default_rng(0).permutation(size)
+    lowest = -np.inf if dtype != "int32" else -(2**31)
+    kinds = {
+        "distinct": noise,
+        "best in the odd end": places,
+        "ties": noise % 7,
+        "mostly masked": np.where(noise < 50, noise, lowest),
+        "repeats as the columns do": places % (2 * k) * size + noise,
+    }
+    run = jax.jit(lambda x: js.top_k(x, k).indices)
+    for kind, row in kinds.items():
+        x = np.stack([noise[::-1], row]).astype(dtype)
+        with jax.enable_x64(dtype == "float64"):
+            np.testing.assert_array_equal(run(x), order(x.T, True)[:k].T, kind)
+
+
 @pytest.mark.parametrize(
     ("k", "row", "dtype"),
     [

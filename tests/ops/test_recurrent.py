@@ -1,5 +1,7 @@
 """`scan` with other libraries' cells, and the built-in layers."""
 
+import dataclasses
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -163,6 +165,7 @@ def test_every_lane_width_visits_every_slot_in_order(batch, size, reverse, platf
     run = jax.jit(lambda r: js.scan(lambda c, x: (3 * c + x, c[-1]), init, r, reverse=reverse))
     for longest in (0, 2, 5, batch // 2, batch, 4 * batch):
         lengths = rng.integers(0, 6, batch) if longest else np.full(batch, 12)
+        lengths[: batch // 40 * bool(longest)] = min(longest, 60)  # For a middle width.
         lengths[rng.integers(batch)] = longest or 12
         r = js.from_lengths(rng.integers(0, 99, capacity), lengths)
         finals, outputs = [], []
@@ -176,6 +179,30 @@ def test_every_lane_width_visits_every_slot_in_order(batch, size, reverse, platf
         final, ys = run(r.with_values(np.asarray(r.values)[:, None].repeat(size, 1)))
         assert final.T.tolist() == [finals] * size
         assert_rows(ys, outputs)
+
+
+@pytest.mark.parametrize(("reset_after", "reverse"), [(True, False), (False, True)])
+def test_gradients_where_a_narrow_loop_finishes_the_long_sequences(reset_after, reverse):
+    """Under vmap, where the batches must agree on the number of steps of each loop."""
+    params = js.GRUParams.init(KEY, 2, 32, reset_after=reset_after)
+    lengths = np.array([[3] * 30 + [90, 0], [40] + [4] * 31])
+    x, direction = normal(190, 2), normal(32, 96, seed=1)
+
+    def ours(kernel, lengths):
+        moved = dataclasses.replace(params, recurrent_kernel=kernel)
+        return js.gru(moved, js.from_lengths(x, lengths), reverse=reverse)[1].values.sum()
+
+    def looped(step, lengths):
+        kernel = np.float64(params.recurrent_kernel) + step * direction
+        moved = dataclasses.replace(params, recurrent_kernel=kernel)
+        seqs = [s[::-1] if reverse else s for s in rows(js.from_lengths(x, lengths))]
+        return sum(reference_layer(moved, np.float64(s))[1].sum() for s in seqs)
+
+    run = jax.jit(jax.vmap(jax.value_and_grad(ours), (None, 0)))
+    for value, grad, counts in zip(*run(params.recurrent_kernel, lengths), lengths, strict=True):
+        assert_close(value, looped(0, counts), 1e-4)
+        slope = (looped(1e-5, counts) - looped(-1e-5, counts)) / 2e-5
+        assert_close(np.vdot(grad, direction), slope, 1e-4)
 
 
 @pytest.mark.parametrize("reset_after", [True, False])

@@ -14,7 +14,7 @@ Count = Callable[[Callable[[Array, Array], Array], Array], Array]
 """`(compare, [B] bars) -> how many of each sequence's keys compare so with its bar`."""
 
 
-def _highest_key(is_reached: Callable[[Array], Array], like: Array) -> Array:
+def highest_key(is_reached: Callable[[Array], Array], like: Array) -> Array:
     """For each element of `like`, the highest key that `is_reached`, found bit by bit."""
 
     def try_bit(key: Array, bit: Array) -> tuple[Array, None]:
@@ -28,7 +28,7 @@ def _highest_key(is_reached: Callable[[Array], Array], like: Array) -> Array:
 
 def best_in_order(keys: Array, offsets: Array, wanted: Array, count: Count, capacity: int) -> Array:
     """The slots of the `wanted` highest keys of each sequence, in the order of the slots."""
-    bar = _highest_key(lambda bar: count(lax.ge, bar) >= wanted, wanted.astype(keys.dtype))
+    bar = highest_key(lambda bar: count(lax.ge, bar) >= wanted, wanted.astype(keys.dtype))
     bars = offset_math.expand(bar, offsets, len(keys))
     # Of the ties with the last key that is wanted, the earliest fill what room is left.
     ties = offset_math.count_before(keys == bars)

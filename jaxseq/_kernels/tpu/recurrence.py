@@ -13,7 +13,7 @@ from jaxseq._base.indexing import row_size
 
 
 def _has_many_inputs(cell: Any, init: Any, buffers: Any, xs: Any, *_: Any) -> bool:
-    """As a gradient or CTC has. They have just been computed, so joining them takes no pass."""
+    """As a gradient or CTC has. One pass that joins them saves a gather of each in every trip."""
     leaves = jax.tree.leaves(xs)
     return len(leaves) > 2 and all(x.dtype in (jnp.float32, bool) for x in leaves)
 
