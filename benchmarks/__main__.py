@@ -1,6 +1,7 @@
 """Runs the benchmarks, and writes results.json, results.md and chart.png."""
 
 import argparse
+import contextlib
 import json
 import os
 import platform
@@ -11,21 +12,21 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks import measure, report, usability
-
-# These register their workloads, in the order of the report.
-from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
-from benchmarks import convolution, tables, alignment, pairs, model  # noqa: F401  # isort: skip
-from benchmarks.workload import WORKLOADS
+from benchmarks import measure, report, suite, usability, variants
+from benchmarks.workload import DEVICE
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "filter", nargs="?", default="", help="a regular expression for 'name lengths'"
+        "filter", nargs="?", default="", help="a regular expression for 'family name lengths'"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="where to write")
+    parser.add_argument("--runs", type=int, default=5, help="of which the median counts")
+    parser.add_argument("--one-core", action="store_true", help="also give the speed-up over one")
+    parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier results.json")
     options = parser.parse_args()
+    saved = options.compare and json.loads(options.compare.read_bytes())["workloads"]
     pattern = re.compile(options.filter, re.IGNORECASE)
 
     rates = measure.machine_rates()
@@ -41,12 +42,19 @@ def main():
         print(text, flush=True)
 
     emit(f"{setup}\n\n{report.HEADER}")
-    for workload in WORKLOADS:
-        if pattern.search(f"{workload.name} {workload.lengths or 'dense'}"):
-            results["workloads"].append(measure.run_workload(workload, rates))
-            emit(report.row(results["workloads"][-1]))
+    with suite.one_core() if options.one_core else contextlib.nullcontext() as pool:
+        for result in suite.run(pattern, rates, options.runs, pool):
+            results["workloads"].append(result)
+            emit(report.row(result))
+        worth = variants.measure_all(pattern, options.runs) if DEVICE == "cpu" else {}
+        alone = pool.apply(variants.measure_all, (pattern, options.runs)) if pool and worth else {}
     if results["workloads"]:
         emit(f"\n{report.summary(results['workloads'])}")
+    if options.compare:
+        emit(f"\n{report.comparison(results['workloads'], saved)}")
+    if worth:
+        results["variants"] = {"all cores": worth, "one core": alone}
+        emit(f"\n{report.variants_table(worth, alone)}")
     if ops := list(usability.run_ops(pattern)):
         results["usability"] = ops
         emit(f"\n{report.usability_table(ops)}")

@@ -1,5 +1,6 @@
 """Timing, and the check that all contenders agree."""
 
+import statistics
 import time
 
 import jax
@@ -16,7 +17,7 @@ def finish(result):
     return jax.block_until_ready(result)
 
 
-def best_ms(call, repeats=9, budget=1.0):
+def best_ms(call, repeats=9, budget=0.4):
     """The fastest of `repeats` calls, or of as many as fit the budget in seconds."""
     time.sleep(0.1)  # The previous library's threads spin for a while.
     times = []
@@ -27,14 +28,17 @@ def best_ms(call, repeats=9, budget=1.0):
     return 1e3 * min(times)
 
 
-def race(calls, rounds=2, repeats=9):
-    """Times the calls in turns, so that a noisy moment does not hit just one. Losers run once."""
-    times = {name: best_ms(call, repeats) for name, call in calls.items()}
-    for _ in range(rounds - 1):
-        for name, call in calls.items():
-            if times[name] < 200:
-                times[name] = min(times[name], best_ms(call, repeats))
-    return times
+def race(calls, runs=5, repeats=9):
+    """The median of each call's `best_ms` over runs in turns, so that noise hits them alike.
+
+    One that takes over 200 ms and five times as long as the fastest has lost, and runs only once.
+    """
+    times = {name: [best_ms(call, repeats)] for name, call in calls.items()}
+    limit = max(200, 5 * min(times.values())[0])
+    for _ in range(runs - 1):
+        for name in (name for name in calls if times[name][0] < limit):
+            times[name].append(best_ms(calls[name], repeats))
+    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def compiled(fn, *args, donated=()):
@@ -77,7 +81,7 @@ def machine_rates():
     return 1e3 * x.nbytes / best_ms(read), 1e3 * 2 * 2048**3 / best_ms(product)
 
 
-def run_workload(workload, rates):
+def run_workload(workload, rates, runs):
     case = workload.build()
     jax.clear_caches()
     start = time.perf_counter()
@@ -86,15 +90,16 @@ def run_workload(workload, rates):
     calls = {"jaxseq": case.whole or ours, **case.peers}
     if case.obvious:
         calls["obvious"] = compiled(case.obvious, *case.args)[0]
-    if case.dense:
-        calls["obvious"] = case.dense
+    if case.whole_obvious:
+        calls["obvious"] = case.whole_obvious
     if case.bucketed:
         calls["bucketed"] = case.bucketed
     check_agreement(calls, case.tolerance, case.shared_rows)
-    times = race(calls)
+    times = race(calls, runs)
     peer = min(case.peers, key=times.get)
     return {
         "name": workload.name,
+        "family": workload.family,
         "lengths": workload.lengths,
         "ms": times,
         "peer": peer,

@@ -1,5 +1,6 @@
 """Ops that only move data."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -7,6 +8,7 @@ import torch
 import jaxseq as js
 from benchmarks.workload import (
     DEVICE,
+    SHAPES,
     Case,
     Data,
     normal,
@@ -41,25 +43,37 @@ def reverse(shape):
     return Case((data.r,), ours, obvious, peers, 2 * data.values.nbytes, tolerance=0)
 
 
-@workload("to_padded [65k, 16]", shapes=["log-normal", "uniform"])
-def to_padded(shape):
+@workload("to_padded [65k, 16], read once", shapes=SHAPES[:1], read=True)
+@workload("to_padded [65k, 16], fill -1", shapes=SHAPES[:1], fill=-1.0)
+@workload("to_padded [65k, 16]", shapes=SHAPES[:2])
+def to_padded(shape, fill=0.0, read=False):
+    """NumPy's zeros cost nothing until they are touched, which the other two cases do."""
     data = Data(shape, 1024, 2**16, 16)
     nested = torch.nested.nested_tensor_from_jagged(data.t_values, data.t_offsets)
     size = (1024, data.longest, 16)
+    total = jax.jit(jnp.sum)  # A program of its own, so that the padded array is really stored.
 
     def in_numpy():
-        padded = np.zeros(size, np.float32)
+        padded = np.full(size, fill, np.float32) if fill else np.zeros(size, np.float32)
         padded[np.arange(data.longest) < data.lengths[:, None]] = data.values
         return padded
 
-    return Case(
-        (data.r,),
-        lambda r: js.to_padded(r, data.longest),
-        lambda r: obvious_padded(r, data.longest)[0],
-        {"torch to_padded_tensor": lambda: nested.to_padded_tensor(0.0, size), "np mask": in_numpy},
-        bytes=data.values.nbytes + 4 * int(np.prod(size)),
-        tolerance=0,
-    )
+    def ours(r):
+        return js.to_padded(r, data.longest, fill=fill)
+
+    def obvious(r):
+        return obvious_padded(r, data.longest, fill)[0]
+
+    peers = {
+        "torch to_padded_tensor": lambda: nested.to_padded_tensor(fill, size),
+        "np mask": in_numpy,
+    }
+    moved = data.values.nbytes + 4 * int(np.prod(size)) * (1 + read)
+    if not read:
+        return Case((data.r,), ours, obvious, peers, moved, tolerance=0)
+    peers = {name: lambda pad=pad: pad().sum()[None] for name, pad in peers.items()}
+    whole, theirs = (lambda f=f: total(f(data.r))[None] for f in map(jax.jit, (ours, obvious)))
+    return Case((data.r,), ours, None, peers, moved, whole=whole, whole_obvious=theirs)
 
 
 @workload("gather 100k rows of [100k, 64]", shapes=None)
@@ -92,7 +106,7 @@ def spread(mode, count=50_000, row=(64,)):
     )
 
 
-@workload("strided_copy [1024, 1024] in [2048, 2048]", shapes=None)
+@workload("strided_copy [1024, 1024] in [2048, 2048]", must=1.0, shapes=None)
 def strided_copy():
     dst, src, shape, strides = (
         normal(2048, 2048),

@@ -15,7 +15,8 @@ HEADLINE = ["log-normal"]
 
 def obvious_pool(r, mode):
     segment = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max}[mode]
-    return segment(r.values, obvious_ids(r), len(r), indices_are_sorted=True)
+    wide = r.values.astype(jnp.float32)
+    return segment(wide, obvious_ids(r), len(r), indices_are_sorted=True).astype(r.dtype)
 
 
 def torch_pools(data, mode):
@@ -36,9 +37,9 @@ def torch_gradients(fns, x, cotangent):
     return {name: lambda fn=fn: torch.autograd.grad(fn(x), x, g)[0] for name, fn in fns.items()}
 
 
-@workload("sum bf16 [262k, 128]", mode="sum", dtype=jnp.bfloat16, shapes=HEADLINE)
+@workload("sum bf16 [262k, 128]", mode="sum", dtype=jnp.bfloat16, must=2.0, shapes=HEADLINE)
 @workload("max [262k, 128]", mode="max", must=0.25)
-@workload("sum [262k, 128]", mode="sum", must=2.0)
+@workload("sum [262k, 128]", mode="sum")
 def pool(shape, mode, dtype=np.float32):
     data = Data(shape, B, N, D, dtype=dtype)
     return Case(
@@ -47,11 +48,11 @@ def pool(shape, mode, dtype=np.float32):
         lambda r: obvious_pool(r, mode),
         {name: lambda fn=fn: fn(data.t_values) for name, fn in torch_pools(data, mode).items()},
         bytes=data.values.nbytes,
-        tolerance=2e-3 if dtype == np.float32 else 0.3,  # Two baselines sum in bfloat16.
+        tolerance=2e-3 if dtype == np.float32 else 0.3,  # A peer sums in bfloat16.
     )
 
 
-@workload("sum 4.2M scalars")
+@workload("sum 4.2M scalars", must=1.0)
 def sum_scalars(shape):
     data = Data(shape, 65536, 2**22)
     peers = {
@@ -81,7 +82,7 @@ def pool_gradient(shape, mode):
 
 
 @workload("embedding bag gradient", gradient=True, shapes=HEADLINE)
-@workload("embedding bag, table [100k, 64]", must=2.5)
+@workload("embedding bag, table [100k, 64]", must=2.0)
 def embedding_bag(shape, gradient=False):
     data, table = Data(shape, B, N), normal(100_000, 64)
     ids = np.random.default_rng(2).integers(0, len(table), N)

@@ -101,7 +101,7 @@ def layer(shape, kind, batch, mean, inputs, hidden, gradient):
 
 for kind, batch, mean, inputs, hidden, musts, shapes in [
     ("GRU", 64, 40, 128, 128, (1.2, 0.6), SHAPES),
-    ("GRU", 256, 40, 128, 256, (1.2, 0.3), SHAPES[:2]),
+    ("GRU", 256, 40, 128, 256, (1.0, 0.3), SHAPES[:2]),
     ("GRU", 32, 200, 64, 64, (0.6, 0.3), SHAPES),
     ("LSTM", 64, 40, 128, 128, (1.5, 1.5), SHAPES[:1]),
 ]:

@@ -86,10 +86,12 @@ def as_case(optimizer, rows, ids, peers, **others):
     return Case(args, sparse_step(optimizer), None, peers, whole=ours, donated=(0, 1), **others)
 
 
-def beside_torch(shape, name):
-    (optimizer, theirs), ids = OPTIMIZERS[name], skewed_ids(shape, ROWS)
+def beside_torch(shape, kind):
+    (optimizer, theirs), ids = OPTIMIZERS[kind], skewed_ids(shape, ROWS)
     dense = training(dense_step(optimizer), optimizer, ROWS, ids)
-    return as_case(optimizer, ROWS, ids, {"torch sparse": in_torch(theirs, ids)}, dense=dense)
+    return as_case(
+        optimizer, ROWS, ids, {"torch sparse": in_torch(theirs, ids)}, whole_obvious=dense
+    )
 
 
 def beside_itself(shape):
@@ -102,5 +104,5 @@ def beside_itself(shape):
 
 for name in OPTIMIZERS:
     title = f"table step, {name}, [2M, 32]"
-    workload(title, must=0.6, shapes=["log-normal"])(lambda x, name=name: beside_torch(x, name))
+    workload(title, must=0.6, shapes=["log-normal"], kind=name)(beside_torch)
 workload("table step, Adagrad, [20M, 32]", shapes=["log-normal"])(beside_itself)

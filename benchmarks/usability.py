@@ -67,7 +67,7 @@ def vmap_ratio(fn, count, total, row, copies=4):
 
 def eager_overhead_us(fn, row):
     r, jitted = sample("log-normal", *SMALL, row), jax.jit(fn)
-    times = race({"eager": lambda: fn(r), "jit": lambda: jitted(r)}, rounds=10, repeats=200)
+    times = race({"eager": lambda: fn(r), "jit": lambda: jitted(r)}, runs=10, repeats=200)
     return 1e3 * (times["eager"] - times["jit"])
 
 

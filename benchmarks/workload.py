@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ class Case:
     flops: int = 0
     bucketed: Callable[[], Any] | None = None
     whole: Callable[[], Any] | None = None  # What is timed, if the job takes several calls.
-    dense: Callable[[], Any] | None = None  # The obvious JAX, if it keeps state between calls.
+    whole_obvious: Callable[[], Any] | None = None  # The same for the obvious JAX.
     donated: tuple[int, ...] = ()
     shared_rows: tuple[Any, Any] = (..., ...)  # Those that must agree: ours, and the others'.
     tolerance: float = 2e-3  # Of the largest magnitude; the baselines drift by this much.
@@ -38,6 +39,7 @@ class Case:
 @dataclasses.dataclass
 class Workload:
     name: str
+    family: str
     lengths: str | None
     must: float  # The most that jaxseq's time over the peer's may be.
     build: Callable[[], Case]
@@ -53,7 +55,8 @@ def workload(name, *, must=1.5, shapes=SHAPES, **options):
         for shape in shapes or [None]:
             given = (shape,) if shape else ()
             bound = must if shape in (None, "log-normal") else max(must, 1.5)
-            WORKLOADS.append(Workload(name, shape, bound, lambda a=given: build(*a, **options)))
+            family, call = build.__module__.rpartition(".")[2], partial(build, *given, **options)
+            WORKLOADS.append(Workload(name, family, shape, bound, call))
         return build
 
     return register
