@@ -60,6 +60,8 @@ class Program:
     sorts: int
     top_ks: int
     half_atomics: int
+    unordered_sums: int
+    """Scatters that add or multiply floats in an order that varies."""
     scratch: int
 
 
@@ -78,6 +80,12 @@ def build(fn, *args, **jit_options):
 
 def _is_half_atomic(line):
     return bool(re.search(r"= b?f16\[.* scatter\(", line)) and "unique_indices=true" not in line
+
+
+def _is_unordered_sum(line, bodies):
+    combine = re.search(r"= b?f\d+\[.* scatter\(.*to_apply=%([\w.-]+)", line)
+    collides = combine and "unique_indices=true" not in line
+    return bool(collides and re.search(r" (add|multiply)\(", bodies[combine[1]]))
 
 
 def count(executable):
@@ -125,5 +133,6 @@ def count(executable):
         seen["sorts"],
         seen["top_ks"],
         sum(map(_is_half_atomic, text.splitlines())),
+        sum(_is_unordered_sum(line, bodies) for line in text.splitlines()),
         executable.memory_analysis().temp_size_in_bytes,
     )

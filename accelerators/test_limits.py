@@ -37,6 +37,15 @@ Batch Decoded GRUParams LSTMParams TopK check rnn_from_torch batches from_list t
 to_arrow from_awkward to_awkward from_torch to_torch
 """
 
+# What may differ between runs on a GPU, as in docs/devices.md: the result, or only the gradient.
+UNORDERED = """
+sum mean pool var std prod softmax log_softmax logsumexp embedding_bag scatter_add update_rows
+ctc_align ctc_decode crf_log_likelihood viterbi
+"""
+UNORDERED_GRADIENT = """
+gather take take_along repeat broadcast cartesian windows conv1d attention knn ctc_loss
+"""
+
 
 def test_every_op_that_computes_has_a_case():
     assert {case.name.split()[0] for case in CASES} == set(js.__all__) - set(DO_NOT_COMPUTE.split())
@@ -93,6 +102,8 @@ def test_limits(case, gradient, request, record_property):
     assert missed == list(known)
     assert all(counts[name] <= most for name, most in known.items())
     assert not gpu.half_atomics
+    may_differ = (UNORDERED + UNORDERED_GRADIENT * gradient).split()
+    assert not gpu.unordered_sums or case.name.split()[0] in may_differ or "spread add" in case.name
     assert gpu.scratch <= (32 if case.recurrent else 8) * moved
     if case.recurrent:
         assert gpu.waits == len(gpu.loops)
@@ -153,6 +164,7 @@ def test_the_counts_see_what_they_look_for():
     assert (program.waits, len(program.loops), program.sorts) == (1, 2, 1)
     assert program.launches > 100
     assert program.half_atomics
+    assert program.unordered_sums
     assert tpu.count(wasteful, *args) == tpu.Program(moves=2, loops=2)
 
 

@@ -51,7 +51,7 @@ from jaxseq._sequence.variance import std, var
 from jaxseq._sequence.where import where
 from jaxseq._sequence.windows import windows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -1,18 +1,22 @@
 """Every code sample in the README and the manual, and the example programs."""
 
 import doctest
+import json
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import soundfile
 
 import jaxseq as js
 from examples import data_parallel, recommender, speaker_id, transcribe
+from tests.contracts import test_rules as rules
+from tests.reference import migration
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -24,8 +28,8 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_samples_run(page):
+def run_samples(page):
+    """Returns the names that they define."""
     text, names = page.read_text(), {"__name__": "sample"}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for language, code in re.findall(r"```(python|pycon)\n(.*?)```", text, re.DOTALL):
@@ -35,18 +39,46 @@ def test_samples_run(page):
             test = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
             assert runner.run(test, clear_globs=False).failed == 0
             names = test.globs
-    if page.name == "migration.md":
-        cells = [line.split("|")[2] for line in text.splitlines() if line.startswith("| ")]
-        calls = re.findall(r"`((?:js|jnp|r)\..*?)`", " ".join(cells))
-        assert len(calls) > 60
-        for call in calls:
-            eval(call, names)
+    return names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_samples_run(page):
+    assert len(run_samples(page)) > 2
+
+
+def test_the_worked_example_of_a_new_op_keeps_the_rules():
+    names = run_samples(ROOT / "docs/contributing.md")
+    rules.test_rule_1_derivatives_match_finite_differences(names["line"])
+    rules.test_rule_3_the_tail_is_inert(names["line"], ())
+    rules.test_rule_5_empty_is_ordinary(names["line"], [], 3)
+    rules.test_rule_7_invalid_input_is_never_hidden(names["line"])
+    assert names["roll"](js.from_list([[1, 2, 3], [4, 5]]), 1).tolist() == [[3, 1, 2], [5, 4]]
+
+
+def test_every_call_in_the_migration_tables_runs():
+    cells = [line.split("|")[2] for line in migration.PAGE.splitlines() if line.startswith("| ")]
+    calls, names = re.findall(r"`((?:js|jnp|r)\..*?)`", " ".join(cells)), migration.names()
+    assert len(calls) > 60
+    for call in calls:
+        eval(call, names)
+
+
+@pytest.mark.parametrize("section", migration.COMPARED)
+def test_migrated_calls_give_what_the_other_library_does(section):
+    stored, names = json.loads(migration.STORED.read_bytes()), migration.names()
+    assert len(migration.rows(section)) > 5
+    for theirs, ours in migration.rows(section):
+        got, shape = jax.tree.flatten(migration.as_lists(eval(ours, names)))
+        assert shape == jax.tree.structure(stored[theirs]), ours
+        np.testing.assert_allclose(got, jax.tree.leaves(stored[theirs]), atol=1e-5, err_msg=ours)
 
 
 def test_every_public_name_has_an_example_and_is_in_the_reference():
-    assert sorted(re.findall(r"auto\w+:: (\w+)", (ROOT / "docs/api.md").read_text())) == sorted(
-        js.__all__
-    )
+    index, reference = ((ROOT / f"docs/{name}.md").read_text() for name in ("api", "reference"))
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", index, re.MULTILINE))
+    assert sorted(re.findall(r"`(\w+)", first_cells)) == sorted(js.__all__)
+    assert sorted(re.findall(r"auto\w+:: (\w+)", reference)) == sorted(js.__all__)
     assert [name for name in js.__all__ if ">>>" not in getattr(js, name).__doc__] == []
 
 

@@ -4,7 +4,9 @@ from jax import Array
 
 from jaxseq._base import checks
 from jaxseq._base.transforms import jit
+from jaxseq._core.levels import common_levels
 from jaxseq._kernels import validity
+from jaxseq._kernels.offsets import Levels
 
 _inherit = jit(1, 3)(validity.inherit)
 
@@ -16,6 +18,18 @@ def check_same_batch(offsets: Array, other: Array, names: str) -> None:
             f"{len(other) - 1}. Sequence i of one meets sequence i of the other: line them up "
             "with take."
         )
+
+
+def paired_levels(levels: Levels, theirs: Levels, name: str, their_name: str) -> Levels:
+    """Checks that the innermost sequences of two batches pair up. Returns the first's levels."""
+    batches = len(levels[-1]) - 1, len(theirs[-1]) - 1
+    if len(levels) != len(theirs) or batches[0] != batches[1]:
+        raise ValueError(
+            f"{name} must have a sequence for each one of {their_name}: got {batches[0]} sequences "
+            f"in {len(levels)} levels for {batches[1]} in {len(theirs)}."
+        )
+    names = f"The outer levels of {name} and {their_name}"
+    return (*common_levels(levels[:-1], theirs[:-1], batches, names), levels[-1])
 
 
 def result_offsets(

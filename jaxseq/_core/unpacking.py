@@ -56,18 +56,6 @@ def each_batch(fn: Callable[[Any, str], Any], tree: Tree, name: str) -> Tree:
     return cast(Tree, jax.tree.unflatten(structure, [fn(x, key) for key, x in leaves.items()]))
 
 
-def side_by_side(levels: Levels, theirs: Levels, name: str, their_name: str) -> Levels:
-    """Checks that the innermost sequences of two batches pair up. Returns the first's levels."""
-    batches = len(levels[-1]) - 1, len(theirs[-1]) - 1
-    if len(levels) != len(theirs) or batches[0] != batches[1]:
-        raise ValueError(
-            f"{name} must have a sequence for each one of {their_name}: got {batches[0]} sequences "
-            f"in {len(levels)} levels for {batches[1]} in {len(theirs)}."
-        )
-    names = f"The outer levels of {name} and {their_name}"
-    return (*common_levels(levels[:-1], theirs[:-1], batches, names), levels[-1])
-
-
 def as_places(values: Array, levels: Levels, name: str, ndim: int | None = None) -> Array:
     """A batch's values as int32 indices."""
     if values.dtype.kind not in "iu" and is_empty(values, levels):

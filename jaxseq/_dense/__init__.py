@@ -1,1 +1,1 @@
-"""Ops on ordinary arrays: strided copies, spread and gather, top-k."""
+"""Ops on ordinary arrays: windows, strided copies, spread and gather."""

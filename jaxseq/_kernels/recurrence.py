@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxseq._base import loops, platform
+from jaxseq._base import dtypes, loops, platform
 from jaxseq._base.indexing import (
     from_blocks,
     in_blocks,
     iota,
+    mapped_like,
     pad_rows,
     put_rows,
     row_count,
@@ -91,10 +92,15 @@ _run = platform.transparent_kernel(**_variants)(_in_groups)
 
 def run(cell: Cell, init: Any, xs: Any, offsets: Array, reverse: bool) -> tuple[Any, Any]:
     """Returns each sequence's final carry, and each slot's output. The tail is zero."""
+
+    def mapped(x: Array) -> Array:
+        return mapped_like(x, offsets[0]) if dtypes.is_numeric(x.dtype) else x
+
     capacity, lanes = row_count(xs), jax.vmap(cell)
     one = jax.eval_shape(lambda: lanes(*take_rows((init, xs), iota(1)))[1])
     buffers = jax.tree.map(lambda y: jnp.zeros((capacity, *y.shape[1:]), y.dtype), one)
     final, buffers = vary_like((init, buffers), xs, offsets)
     if capacity and len(offsets) > 1:
+        final, buffers = jax.tree.map(mapped, (final, buffers))
         final, buffers = _run(lanes, final, buffers, xs, jnp.clip(offsets, 0, capacity), reverse)
     return final, buffers

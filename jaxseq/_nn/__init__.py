@@ -1,1 +1,1 @@
-"""Layers with weights, and ops on the pairs within a sequence."""
+"""Ops for models: on pairs within a sequence, on tables, convolution and alignment."""

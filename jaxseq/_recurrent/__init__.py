@@ -1,1 +1,1 @@
-"""Recurrences: the schedule, `scan` and its derivative, cells and foreign weights."""
+"""Recurrences: `scan` and its derivative, cells, layers and foreign weights."""

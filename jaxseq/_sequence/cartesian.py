@@ -9,7 +9,7 @@ from jax import Array
 from jaxseq._base import checks
 from jaxseq._base.indexing import iota, take_rows, where_rows
 from jaxseq._base.transforms import jit
-from jaxseq._core import unpacking
+from jaxseq._core import pairing
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged, V, nest_each, unpack
 from jaxseq._kernels import offsets as offset_math
@@ -56,7 +56,7 @@ def cartesian(
         ([[1, 1, 2, 2], [3]], [[7, 8, 7, 8], [9]])
     """
     (left, own_levels), (right, theirs) = unpack(a, "a"), unpack(b, "b")
-    levels = unpacking.side_by_side(own_levels, theirs, "a", "b")
+    levels = pairing.paired_levels(own_levels, theirs, "a", "b")
     rows, columns = host_lengths(levels), host_lengths(theirs)
     needed = None if rows is None or columns is None else int(rows.astype(np.int64) @ columns)
     size = checks.fit(needed, capacity, "capacity")

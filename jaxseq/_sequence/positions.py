@@ -11,7 +11,7 @@ from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import from_blocks, per_row, take_rows, where_rows, within
 from jaxseq._base.transforms import jit
-from jaxseq._core import nesting, unpacking
+from jaxseq._core import nesting, pairing, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import Ragged, V, nest, unpack, unpack_together
 from jaxseq._kernels import gather_scatter, runs, validity
@@ -109,7 +109,7 @@ def take_along(r: Ragged[Any], positions: Values | Ragged[Any]) -> Array | Ragge
         return cast(Array, _one_of_each(values, levels, positions))
     places, their_levels = unpack(positions, "positions")
     places = unpacking.as_places(places, their_levels, "positions")
-    theirs = unpacking.side_by_side(their_levels, levels, "positions", "r")
+    theirs = pairing.paired_levels(their_levels, levels, "positions", "r")
     _check_trailing(places, values)
     host, lengths, counts = host_values(places, theirs), host_lengths(levels), host_lengths(theirs)
     if host is not None and lengths is not None and counts is not None:

@@ -67,7 +67,7 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
     (values, levels), (wanted, own_levels) = unpacking.unpack_real(r), unpack(x, "x")
     checks.check_real(wanted.dtype, "x")
     right = checks.as_choice(side, "side", ["left", "right"]) == "right"
-    theirs = unpacking.side_by_side(own_levels, levels, "x", "r")
+    theirs = pairing.paired_levels(own_levels, levels, "x", "r")
     if values.shape[1:] != wanted.shape[1 : values.ndim]:
         raise ValueError(
             f"x must have the trailing shape {values.shape[1:]} of r, got {wanted.shape[1:]}."

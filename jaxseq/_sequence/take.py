@@ -95,9 +95,8 @@ def _repeat(x: Array, offsets: Array, counts: Array, capacity: int, batch: int) 
     copies = validity.from_lengths(jnp.broadcast_to(counts, len(offsets) - 1), batch)
     index = offset_math.segment_ids(copies, batch)
     values, (cuts,) = runs.take(x, [offsets], index, [capacity])
-    wrong = (
-        take_rows(copies, index + 1) > batch
-    )  # Copies that did not all fit, or a negative count.
+    # Copies that did not all fit, or a negative count.
+    wrong = take_rows(copies, index + 1) > batch
     return nest(values, [validity.invalidate(cuts, capacity, wrong, bad=copies[-1] > batch)])
 
 

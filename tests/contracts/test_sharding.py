@@ -209,7 +209,7 @@ def test_features_may_be_split_over_devices(mesh, op):
             ["softmax", "sort", "embedding_bag weighted", "strided_copy"], ["cpu", "gpu", "tpu"]
         ),
         *itertools.product(["attention", "knn", "matmul", "gram"], ["cpu"]),
-        *itertools.product(["conv1d strided", "ctc_loss", "viterbi"], ["cpu"]),
+        *itertools.product(["conv1d strided", "ctc_loss", "viterbi", "scan", "gru"], ["cpu"]),
     ],
     indirect=["platform"],
 )

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxseq._base import checks, dtypes, loops
-from jaxseq._base.indexing import row_at, row_count, rows_at, take_rows, where_rows
+from jaxseq._base.indexing import paste_rows, row_at, row_count, rows_at, take_rows, where_rows
 from jaxseq._base.transforms import PyTree
 from jaxseq._kernels import compensated, pair_tiles
 from jaxseq._kernels.pair_tiles import Band, Edge, Sides, Spans, Tile, Tiling, Visitor
@@ -77,8 +77,7 @@ def _cost(shape: _Shape, left: Spans, right: Spans, band: Band) -> Array:
 
 
 def _slice(x: Array, edge: Edge) -> Array:
-    size = len(edge.slots)
-    return rows_at(x, edge.slots[0], size)
+    return rows_at(x, edge.slots[0], len(edge.slots))
 
 
 def _read(xs: PyTree, edge: Edge) -> PyTree:
@@ -88,9 +87,7 @@ def _read(xs: PyTree, edge: Edge) -> PyTree:
 def _add(xs: PyTree, blocks: PyTree, edge: Edge) -> PyTree:
     def add(x: Array, block: Array) -> Array:
         rows = _slice(x, edge) + where_rows(edge.owned, pair_tiles.as_rows(block))
-        return lax.dynamic_update_slice_in_dim(
-            x, rows, edge.slots[0], 0, allow_negative_indices=False
-        )
+        return paste_rows(x, rows, edge.slots[0])
 
     return jax.tree.map(add, xs, blocks)
 
