@@ -1,7 +1,6 @@
 """Attention, nearest neighbours and per-sequence products, beside torch on each sequence."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -144,6 +143,8 @@ def knn(shape, size, k=16):
     return Case((data.r,), ours, None, {"torch, each sequence": in_torch}, flops=2 * pairs * size)
 
 
+@workload("gram B=64 mean 256 D=F=256", outer=True)
+@workload("matmul B=64 mean 256 D=F=256", outer=False)
 def products(shape, outer, batch=64, mean=256, size=256):
     data = Data(shape, batch, batch * mean, size, sigma=SIGMA)
     other = normal(batch * mean, size, seed=2) if outer else normal(batch, size, size, seed=2)
@@ -172,7 +173,3 @@ def products(shape, outer, batch=64, mean=256, size=256):
         {"torch, each sequence": in_torch},
         flops=2 * batch * mean * size**2,
     )
-
-
-workload("matmul B=64 mean 256 D=F=256")(functools.partial(products, outer=False))
-workload("gram B=64 mean 256 D=F=256")(functools.partial(products, outer=True))

@@ -50,9 +50,12 @@ def cases():
     """Each variant, a job that uses it, and the job's arguments."""
     scalars, rows, small = batch(), batch(64, total=2**17), batch(count=8, total=60)
     bags, table = sample("log-normal", 4096, 2**17, None), floats(10_000, 64)
-    text, grid, corner = batch(64, count=64, total=4096), floats(2048, 2048), jnp.array([9, 9])
+    text, grid, corner = batch(64, count=64, total=4096), floats(2048, 2048), jnp.array([9, 9, 0])
     add = functools.partial(js.spread, mode="add")
     strides = {"dst_strides": (2048, 1), "src_strides": (2048, 1)}
+
+    def running_maximum(x):
+        return js.associative_scan(jnp.maximum, rows.with_values(x)).values
 
     def weighted(weights):
         return js.embedding_bag(table, bags, weights=bags.with_values(weights))
@@ -67,7 +70,7 @@ def cases():
         (segment_reduce.by_walking, js.sum, scalars),
         (segment_reduce.by_columns, js.sum, rows),
         (segment_scan.running_sum, js.cumsum, scalars),
-        (segment_scan.in_blocks_of_steps, lambda r: js.associative_scan(jnp.maximum, r), scalars),
+        (segment_scan.in_blocks_of_steps, gradient(running_maximum), rows.values[:, 0]),
         (
             segment_scan.products_both_ways,
             gradient(lambda x: js.prod(scalars.with_values(x))),
@@ -87,7 +90,7 @@ def cases():
         (sort.by_digits, lambda x: js.unique_ids(x, 10**6), ids(10**6, 20_000)),
         (top_k.best_of_rows, lambda x: js.top_k(x, 50), floats(64, 50_000)),
         (segment_top_k.best_slots, lambda r: js.top_k(r, 10), scalars),
-        (gather_scatter.gather, js.gather, table, bags.values),
+        (gather_scatter.gather, js.gather, table, ids(10_000, 2**16)),
         (
             scatter_add.put_terms,
             gradient(functools.partial(js.embedding_bag, mode="max")),
@@ -99,7 +102,12 @@ def cases():
         (bag.in_cache, gradient(weighted), floats(2**17)),
         (table_rows._distinct_if_needed, merge, jnp.arange(20_000), floats(20_000, 32)),
         (table_rows._add_if_needed, merge, jnp.arange(20_000), floats(20_000, 32)),
-        (box.by_branching, lambda x, at: js.crop(x, at, (1024, 1024)), grid, corner),
+        (
+            box.by_branching,
+            lambda x, at: js.crop(x, at, (224, 224, 3)),
+            floats(256, 256, 3),
+            corner,
+        ),
         (
             strided.write_in_place,
             lambda x, at: js.strided_copy(x, x, (1024, 1024), dst_offset=at, **strides),
