@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender transcribe test test-core test-speech lint bench accelerators docs notebooks dist
+.PHONY: demo search recommender transcribe parallel test test-core test-speech lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -25,6 +25,9 @@ recommender: $(VENV)/.has-recommender
 # make transcribe ARGS='one.wav two.flac --model folder'
 transcribe: $(VENV)/.has-transcribe
 	$(BIN)/python examples/transcribe.py $(ARGS)
+
+parallel: $(VENV)/.has-examples
+	JAX_NUM_CPU_DEVICES=4 $(BIN)/python examples/data_parallel.py
 
 test: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
