@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 PAGE = (Path(__file__).parents[2] / "docs/migration.md").read_text()
-STORED = Path(__file__).parent / "golden/migration.json"
+STORED = Path(__file__).parent / "migration.json"
 COMPARED = ["Awkward", "PyTorch Geometric and torch_scatter", "TorchRec"]
 
 
