@@ -22,11 +22,6 @@ MISSES = {
     "cartesian, gradient": {"launches": 33},
     # Exact sums read the heads of bags apart, and sort the ids. The weights go through both.
     "embedding_bag weighted, gradient": {"moves": 13},
-    # A trip of the loop holds 8 steps, so the 9 moves of a step are counted 8 times.
-    "ctc_decode beam": {"moves": 76},
-    # Lining the tags up, checking them and summing exactly each move scalars, outside the loop.
-    "crf_log_likelihood": {"moves": 13},
-    "crf_log_likelihood, gradient": {"moves": 20},
     # Each of the three products reads its own tiles, where padding reads its operands once.
     "gram, gradient": {"moves": 14},
 }

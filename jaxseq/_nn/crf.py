@@ -14,9 +14,8 @@ from jaxseq._base.transforms import custom_jvp, jit, on_any_mesh
 from jaxseq._core import pairing, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import Ragged
-from jaxseq._kernels import log_space, validity
+from jaxseq._kernels import log_space, small_tables, validity
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels.gather_scatter import gather, gather_along
 from jaxseq._kernels.segment_reduce import count, segment_sum
 from jaxseq._kernels.transitions import expected
 from jaxseq._nn.decoded import Decoded, unpack_scores
@@ -29,11 +28,13 @@ class _Weights(NamedTuple):
     end: Array | None
 
 
-def _joined(x: Array, offsets: Array, weights: _Weights) -> tuple[Array, Array, Array]:
+def _joined(
+    x: Array, offsets: Array, owners: Array, weights: _Weights
+) -> tuple[Array, Array, Array]:
     """Widened emissions that include `start` and `end`, the moves, and which slots have a next."""
     dtype = dtypes.accumulator(_result_dtype(x, weights))
     scores = log_space.floor(log_space.scores_in_use(x, offsets).astype(dtype))
-    firsts, lasts = (offset_math.entries(offsets, len(x), reverse) > 0 for reverse in (False, True))
+    firsts, lasts = (owners != pad_rows(owners, shift, -shift, -1) for shift in (1, -1))
     for edge, slots in [(weights.start, firsts), (weights.end, lasts)]:
         if edge is not None:
             scores += where_rows(slots, log_space.floor(edge.astype(dtype))[None])
@@ -48,25 +49,25 @@ def _result_dtype(x: Array, weights: _Weights) -> np.dtype:
 def _along(scores: Array, moves: Array, goes_on: Array, tags: Array) -> Array:
     """Each slot's part of the score of a path: its emission, and the move to the next."""
     move = jnp.where(goes_on, tags * len(moves) + jnp.roll(tags, -1), -1)
-    return gather_along(scores, tags[:, None], 1)[:, 0] + gather(moves.ravel(), move)
+    return jax.vmap(select_row)(scores, tags) + small_tables.gather(moves.ravel(), move)
 
 
-def _sums(scores: Array, moves: Array, offsets: Array, reverse: bool) -> tuple[Array, Array]:
-    """For each slot, the paths that come into each tag, and what was then taken off all."""
+def _sums(scores: Array, moves: Array, offsets: Array, reverse: bool) -> Array:
+    """For each slot, the paths that come into each tag. Each step takes its peak off all."""
 
-    def step(incoming: Array, emitted: Array) -> Any:
-        states, peak = log_space.centred(incoming + emitted)
+    def step(incoming: Array, emitted: Array) -> tuple[Array, Array]:
+        states = log_space.centred(incoming + emitted)[0]
         steps = states[:, None] + (moves.T if reverse else moves)
-        return log_space.total(steps, 0), (incoming, peak)
+        return log_space.total(steps, 0), incoming
 
     first = jnp.zeros((len(offsets) - 1, len(moves)), scores.dtype)
-    sums: tuple[Array, Array] = sweep(step, first, scores, offsets, reverse)[1]
+    sums: Array = sweep(step, first, scores, offsets, reverse)[1]
     return sums
 
 
 def _forward(scores: Array, moves: Array, goes_on: Array, offsets: Array) -> tuple[Array, Array]:
-    incoming, peaks = _sums(scores, moves, offsets, False)
-    states = incoming + scores
+    states = _sums(scores, moves, offsets, False) + scores
+    peaks = log_space.centred(states)[1]
     return segment_sum(jnp.where(goes_on, peaks, log_space.total(states)), offsets), states
 
 
@@ -79,9 +80,9 @@ def _log_partition_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The derivative in a score is the share of the paths that use it."""
     scores, moves, goes_on, offsets = primals
     result, before = _forward(*primals)
-    after, peaks = _sums(scores, moves, offsets, True)
+    after = _sums(scores, moves, offsets, True)
     logs = before - log_space.total(before + after)[:, None]
-    following = jnp.roll(after + scores - peaks[:, None], -1, 0)
+    following = jnp.roll(log_space.centred(after + scores)[0], -1, 0)
     own, following = (where_rows(goes_on, x, log_space.ZERO) for x in (logs, following))
     emitted = (log_space.shares(before + after) * tangents[0]).sum(1)
     moved = expected(own, moves, following, tangents[1])
@@ -94,17 +95,19 @@ _log_partition.defjvp(_log_partition_jvp)
 @jit()
 @on_any_mesh
 def _log_likelihood(x: Array, offsets: Array, ids: Array, cuts: Array, weights: _Weights) -> Array:
-    scores, moves, goes_on = _joined(x, offsets, weights)
-    shifts = offset_math.expand(cuts[:-1] - offsets[:-1], offsets, len(x))
+    owners, shifts = offset_math.ids_and_values(cuts[:-1] - offsets[:-1], offsets, capacity=len(x))
+    scores, moves, goes_on = _joined(x, offsets, owners, weights)
     tags = take_rows(ids, iota(len(x)) + shifts)
-    sound = offset_math.lengths(offsets) == offset_math.lengths(cuts)
-    sound &= (count(~within(tags, len(moves)), offsets) == 0) & validity.is_readable(cuts, len(ids))
     gold = _along(scores, moves, goes_on, jnp.clip(tags, 0, len(moves) - 1))
     forbidden = log_space.is_zero(gold)
+    faults = jnp.stack([~within(tags, len(moves)), forbidden])
+    in_range, allowed = jax.vmap(count, (0, None))(faults, offsets) == 0
+    sound = offset_math.lengths(offsets) == offset_math.lengths(cuts)
+    sound &= in_range & validity.is_readable(cuts, len(ids))
     # Taking the path's score off slot by slot leaves small numbers, whose sum does not cancel.
     scores -= where_rows(~forbidden, gold)[:, None]
     result = log_space.at_most_zero(0 - _log_partition(scores, moves, goes_on, offsets))
-    result = where_rows(sound, where_rows(count(forbidden, offsets) == 0, result, -np.inf), np.nan)
+    result = where_rows(sound, where_rows(allowed, result, -np.inf), np.nan)
     return validity.mark_unreadable(result, offsets, len(x)).astype(_result_dtype(x, weights))
 
 
@@ -186,7 +189,7 @@ def _best_tags(scores: Array, moves: Array, offsets: Array) -> Array:
 @jit()
 @on_any_mesh
 def _viterbi(x: Array, offsets: Array, weights: _Weights) -> tuple[Array, Array]:
-    scores, moves, goes_on = _joined(x, offsets, weights)
+    scores, moves, goes_on = _joined(x, offsets, offset_math.segment_ids(offsets, len(x)), weights)
     tags = _best_tags(*lax.stop_gradient((scores, moves)), offsets)
     best = log_space.with_infinity(segment_sum(_along(scores, moves, goes_on, tags), offsets))
     return tags, validity.mark_unreadable(best, offsets, len(x)).astype(_result_dtype(x, weights))

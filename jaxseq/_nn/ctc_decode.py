@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import checks, dtypes
-from jaxseq._base.indexing import iota, put_rows, select_row, take_rows, where_rows
+from jaxseq._base.indexing import iota, select_row, where_rows
 from jaxseq._base.transforms import jit, on_any_mesh
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._kernels import log_space, selection, validity
@@ -18,6 +18,7 @@ from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.gather_scatter import gather_along
 from jaxseq._kernels.log_space import ZERO
 from jaxseq._kernels.segment_reduce import segment_sum
+from jaxseq._kernels.small_tables import marks, take
 from jaxseq._nn.decoded import Decoded, as_blank, unpack_scores
 from jaxseq._recurrent.scan import sweep
 
@@ -57,17 +58,17 @@ def _search(beam: _Beam, logs: Array, blank: int) -> tuple[_Beam, Any]:
     )
     parent = jnp.where(is_parent & alive[None], iota(width)[None], -1).max(1)
     twin = jnp.where(alive & (parent >= 0) & (last != blank), parent * classes + last, -1)
-    joined = jnp.where(twin >= 0, take_rows(longer.ravel(), twin), ZERO)
-    stays = either + logs[blank], log_space.add(after_label + take_rows(logs, last), joined)
+    joined = jnp.where(twin >= 0, take(longer.ravel(), twin), ZERO)
+    stays = either + logs[blank], log_space.add(after_label + take(logs, last), joined)
     longer = jnp.where(iota(classes)[None] == blank, ZERO, longer).ravel()
-    longer = jnp.where(put_rows(jnp.zeros(len(longer), np.uint8), twin, 1) > 0, ZERO, longer)
+    longer = jnp.where(marks(twin, size=len(longer)), ZERO, longer)
 
     candidates = jnp.concatenate([log_space.add(*stays), longer])
     best = lax.top_k(lax.stop_gradient(candidates), width)[1]
     grows, (source, label) = best >= width, jnp.divmod(best - width, classes)
     source, label = jnp.where(grows, source, best), jnp.where(grows, label, blank)
-    kept = take_rows(_Beam(jnp.stack(stays, 1), last, hashes), source)
-    new = jnp.stack([jnp.full(width, ZERO, logs.dtype), take_rows(longer, best - width)])
+    kept = take(_Beam(jnp.stack(stays, 1), last, hashes), source)
+    new = jnp.stack([jnp.full(width, ZERO, logs.dtype), take(longer, best - width)])
     scores, peak = log_space.centred(jnp.where(grows[None], new, kept.scores.T).ravel())
     hashes = where_rows(grows, _extended(kept.hashes, label), kept.hashes)
     beam = _Beam(scores.reshape(2, width), jnp.where(grows, label, kept.last), hashes)

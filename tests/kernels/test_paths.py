@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
 from jaxseq._base.platform import force
+from jaxseq._kernels import small_tables
 from tests.support import (
     assert_close,
     assert_rows,
@@ -384,3 +385,17 @@ def test_both_sorts_of_ids(count, size):
     distinct, places = np.unique(ids[:-9], return_inverse=True)
     assert_close(rows, np.pad(distinct, (0, len(rows) - len(distinct)), constant_values=size))
     assert_close(local[0], places)
+
+
+@pytest.mark.parametrize("size", [1024, 1025])
+def test_small_tables(size):
+    table, index = normal(size), np.array([5, -1, size - 1, 5, size, 0], np.int32)
+    table[[1, 2]] = np.nan, np.inf  # Never read.
+    inside = (index >= 0) & (index < size)
+    reads = np.bincount(index[inside], minlength=size)
+
+    found, pull = jax.vjp(lambda x: small_tables.gather(x, index), table)
+    np.testing.assert_array_equal(found, np.where(inside, table[index % size], 0))
+    np.testing.assert_array_equal(pull(jnp.ones_like(found))[0], reads)
+    np.testing.assert_array_equal(small_tables.take(table, index[inside]), table[index[inside]])
+    np.testing.assert_array_equal(small_tables.marks(index, size=size), reads > 0)

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxseq as js
+from jaxseq._base.platform import force
 from tests import alignment
 from tests.support import assert_close, gradient, lists, normal, random_batch, rows
 
@@ -97,10 +98,13 @@ def test_thousands_of_frames_against_torch_in_float64(dtype, tolerance):
     assert_close(grad, torch.autograd.grad(expected.sum(), x)[0], max(tolerance, 5e-4))
 
 
-@pytest.mark.parametrize("width", [2, 5])
-def test_a_pruned_beam_equals_a_search_over_whole_prefixes(width):
-    logits = random_batch([40, 0, 1, 150], (4,))
-    labels, scores = js.ctc_decode(logits, blank=1, beam=width)
+@pytest.mark.parametrize(
+    ("form", "width", "classes"), [(None, 2, 4), (None, 5, 4), ("tpu", 5, 4), ("tpu", 5, 205)]
+)
+def test_a_pruned_beam_equals_a_search_over_whole_prefixes(form, width, classes):
+    logits = random_batch([40, 0, 1, 150], (classes,))
+    with force(form):
+        labels, scores = js.ctc_decode(logits, blank=1, beam=width)
     expected = [alignment.prefix_search(seq, width, 1) for seq in rows(logits)]
     assert lists(labels) == [prefix for prefix, _ in expected]
     assert_close(scores, [score for _, score in expected])

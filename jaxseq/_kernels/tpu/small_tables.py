@@ -1,0 +1,27 @@
+"""Small tables on a TPU, which compares whole vectors at once but gathers one row at a time."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxseq._base import platform
+from jaxseq._base.indexing import iota, select_row
+
+_SMALL = 1024  # The elements in one vector register.
+
+
+@platform.only_if(lambda tree, index: all(x.size <= _SMALL for x in jax.tree.leaves(tree)))
+def select(tree: Any, index: Array) -> Any:
+    """Compares each index with every place."""
+
+    @jax.checkpoint  # Or a gradient would store the comparisons.
+    def rows(x: Array, index: Array) -> Array:
+        return jax.vmap(select_row, (None, 0))(x, index)
+
+    return jax.tree.map(lambda x: rows(x, index), tree)
+
+
+@platform.only_if(lambda index, *, size: size <= _SMALL)
+def marks(index: Array, *, size: int) -> Array:
+    return (iota(size)[:, None] == index[None]).any(1)
