@@ -34,6 +34,7 @@ def _joined(
     """Widened emissions that include `start` and `end`, the moves, and which slots have a next."""
     dtype = dtypes.accumulator(_result_dtype(x, weights))
     scores = log_space.floor(log_space.scores_in_use(x, offsets).astype(dtype))
+    # Read off `owners`, since `offset_math.entries` would scatter once more for each end.
     firsts, lasts = (owners != pad_rows(owners, shift, -shift, -1) for shift in (1, -1))
     for edge, slots in [(weights.start, firsts), (weights.end, lasts)]:
         if edge is not None:
@@ -100,7 +101,7 @@ def _log_likelihood(x: Array, offsets: Array, ids: Array, cuts: Array, weights: 
     tags = take_rows(ids, iota(len(x)) + shifts)
     gold = _along(scores, moves, goes_on, jnp.clip(tags, 0, len(moves) - 1))
     forbidden = log_space.is_zero(gold)
-    faults = jnp.stack([~within(tags, len(moves)), forbidden])
+    faults = jnp.stack([~within(tags, len(moves)), forbidden])  # One gather counts both.
     in_range, allowed = jax.vmap(count, (0, None))(faults, offsets) == 0
     sound = offset_math.lengths(offsets) == offset_math.lengths(cuts)
     sound &= in_range & validity.is_readable(cuts, len(ids))

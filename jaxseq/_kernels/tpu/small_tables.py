@@ -14,11 +14,8 @@ _SMALL = 1024  # The elements in one vector register.
 @platform.only_if(lambda tree, index: all(x.size <= _SMALL for x in jax.tree.leaves(tree)))
 def select(tree: Any, index: Array) -> Any:
     """Compares each index with every place."""
-
-    @jax.checkpoint  # Or a gradient would store the comparisons.
-    def rows(x: Array, index: Array) -> Array:
-        return jax.vmap(select_row, (None, 0))(x, index)
-
+    # Without the checkpoint a gradient would store the comparisons.
+    rows = jax.checkpoint(jax.vmap(select_row, (None, 0)))
     return jax.tree.map(lambda x: rows(x, index), tree)
 
 
