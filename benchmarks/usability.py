@@ -113,6 +113,7 @@ def batcher_rates():
         ("lists", table.to_pylist(), None),
         ("an Arrow table", table, None),
         ("arrays, 4 shards", examples, 4),
+        ("lists, 4 shards", table.to_pylist(), 4),
         ("an Arrow table, 4 shards", table, 4),
     ]:
         options = {"capacity": {"tokens": 8192}, "num_sequences": 640, "num_shards": shards}

@@ -42,16 +42,21 @@ jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batc
 def _padded(
     source: Rows | tables.Tables, plan: np.ndarray, first: int, batch: int, shards: int | None
 ) -> Iterator[Batch]:
-    """The batches of the examples from `first` on, given which of their shards each goes to."""
-    counts = np.bincount(plan, minlength=shards or 1)
-    order = plan.argsort(kind="stable") if shards else None
+    """The batches of the examples from `first` on. `plan` numbers the shards of all of them."""
+    step = shards or 1
+    counts = np.bincount(plan, minlength=(plan[-1] // step + 1) * step)
+    # NumPy has a radix sort for narrow integers.
+    order = (
+        plan.astype(np.min_scalar_type(len(counts))).argsort(kind="stable") if step > 1 else None
+    )
     indices = range(first, first + len(plan)) if order is None else first + order
     bounds, stacks = host.offsets_of(counts), {}
     for field, (parts, levels) in zip(source.fields, source.take(len(plan), order), strict=True):
         values = field.narrowed(parts, levels, indices)
         stacks[field.name] = field.pack(values, levels, bounds, batch)
     masks = np.arange(batch) < counts[:, None]
-    for at in [...] if shards else range(len(counts)):
+    for start in range(0, len(counts), step):
+        at = slice(start, start + step) if shards else start
         data = {name: nest(xs[-1][at], [x[at] for x in xs[:-1]]) for name, xs in stacks.items()}
         yield Batch(data, masks[at])
 

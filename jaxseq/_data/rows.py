@@ -131,8 +131,8 @@ class Rows:
             self.readers = list(map(_Reader, self.fields))
             self.names = {field.name for field in self.fields}
 
-    def demands(self) -> Iterator[tuple[int, int]]:
-        keep, as_demand = self.items.append, dealing.as_demand
+    def demands(self) -> Iterator[dealing.Example]:
+        keep, as_example = self.items.append, dealing.as_example
         for index, example in enumerate(self.examples):
             if type(example) is not dict or example.keys() != self.names or not index:
                 self.check_fields(example, index)
@@ -141,7 +141,7 @@ class Rows:
             self.sizes = sizes
             for name, read in reads:
                 keep(read(example[name], index, sizes))
-            yield as_demand(sizes), sum(sizes, 1)
+            yield as_example(sizes)
 
     def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
         """For the next examples, which shard of the next batches each goes to."""

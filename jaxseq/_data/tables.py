@@ -106,6 +106,11 @@ class Tables:
                 self.count += count
                 yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
 
+    def together(self, batches: list[Any], batch: int, shards: int) -> Iterator[list[Any]]:
+        """Groups those that are padded at once."""
+        most = _AT_ONCE // (shards * sum((field.size(batch) for field in self.fields), 1)) + 1
+        return (batches[i : i + most] for i in range(0, len(batches), most))
+
     def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
         capacities = np.array([size for field in self.fields for size in field.capacities], int)
         oversized: list[Any] = []
@@ -121,12 +126,12 @@ class Tables:
         limits = batch, capacities.tolist()
         if shards == 1:
             for counts in dealing.cut(fitting(), *limits):
-                most = _AT_ONCE // sum((field.size(batch) for field in self.fields), 1) + 1
-                for some in (counts[i : i + most] for i in range(0, len(counts), most)):
+                for some in self.together(counts, batch, 1):
                     yield np.repeat(np.arange(len(some)), some)
         else:
-            demands = itertools.chain.from_iterable(map(dealing.as_demands, fitting()))
-            yield from map(np.array, dealing.deal(demands, *limits, shards))
+            for owners in dealing.deal_chunks(fitting(), *limits, shards):
+                for some in self.together(owners, batch, shards):
+                    yield np.concatenate([x + i * shards for i, x in enumerate(some)])
         if oversized:
             refuse_oversized(self.fields, *oversized)
 
@@ -152,5 +157,23 @@ def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
         levels = [host.offsets_of(np.concatenate(list(map(np.diff, xs)))) for xs in each]
     if order is None:
         return values, levels
-    whole = Column(np.concatenate(list(filter(len, values)) or values[:1]), levels).take(order)
-    return [whole.values], whole.levels
+    values = list(filter(len, values)) or values[:1]
+    whole = np.concatenate(values) if len(values) > 1 else values[0]
+    if not levels:
+        return [whole[order]], []
+    cuts, lengths = levels[0], [np.diff(levels[0])[order]]
+    for level in levels[1:]:
+        lengths.append(_reordered(np.diff(level), cuts, order))
+        cuts = level[cuts]
+    return [_reordered(whole, cuts, order)], list(map(host.offsets_of, lengths))
+
+
+def _reordered(x: np.ndarray, cuts: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """The pieces between `cuts` in another order. As strings of bytes, Arrow copies each whole."""
+    if not x.size:
+        return x
+    pa = host.require("pyarrow", "arrow")
+    starts = cuts.astype(np.int64) * (x.nbytes // len(x))
+    buffers = [None, pa.py_buffer(starts), pa.py_buffer(np.ascontiguousarray(x))]
+    pieces = pa.Array.from_buffers(pa.large_binary(), len(order), buffers).take(order)
+    return np.frombuffer(pieces.buffers()[2], x.dtype, x.size).reshape(x.shape)

@@ -1,6 +1,7 @@
 """`batches` on tables gives what it gives on their rows."""
 
 import itertools
+import sys
 
 import datasets
 import jax
@@ -82,6 +83,64 @@ def test_any_chunks_sizes_and_null_lists(rows, chunk, count, shards, slack):
     capacity = {"a": 3 + slack, "deep": (2 + slack, 6)}
     source = pa.Table.from_pylist(rows).to_batches(chunk)
     assert_same_batches(source, rows, capacity=capacity, num_sequences=count, num_shards=shards)
+
+
+def dealt_by_hand(sizes, limits, shards):
+    """For each batch and shard, the numbers of its examples."""
+    batches, used = [], np.full((shards, len(limits)), np.inf)
+    for index, need in enumerate(np.c_[np.ones(len(sizes)), sizes]):
+        if not (used + need <= limits).all(1).any():
+            batches.append([[] for _ in range(shards)])
+            used[:] = 0
+        shard = np.where((used + need <= limits).all(1), used.sum(1), np.inf).argmin()
+        used[shard] += need
+        batches[-1][shard].append(index)
+    return batches
+
+
+@pytest.mark.parametrize("shards", [1, 2, 5, 300])
+@pytest.mark.parametrize(
+    "limits", [(900, 1500, 900), (150, 9000, 900), (900, 9000, 40), (9, 60, 9)], ids=str
+)
+def test_many_rows_are_dealt_to_the_least_loaded_shard_with_room(limits, shards):
+    """Rows, either field or all of them run out first, and chunks end within a batch."""
+    rng, count = np.random.default_rng(shards), 4000
+    sizes = np.c_[rng.lognormal(1.5, 1, count).clip(0, 60), rng.poisson(0.3, count)].astype(int)
+    rows = [
+        {"index": i, "a": [i] * a, "b": [[i, -i]] * b} for i, (a, b) in enumerate(sizes.tolist())
+    ]
+    capacity = {"a": limits[1], "b": limits[2]}
+    options = {"capacity": capacity, "num_sequences": limits[0], "num_shards": shards}
+    chunks = pa.Table.from_pylist(rows).to_batches(1700)
+    found = [
+        [index[real].tolist() for index, real in zip(data["index"], mask, strict=True)]
+        for data, mask in js.batches(chunks, **options)
+    ]
+    assert found == dealt_by_hand(sizes, limits, shards)
+    assert_same_batches(chunks, rows, **options)
+
+
+@pytest.mark.parametrize("shards", [None, 4])
+def test_python_takes_no_step_for_each_row(shards):
+    def lines_run(count):
+        tokens = pa.ListArray.from_arrays(np.arange(10 * count + 1) * 5 // 2, np.ones(25 * count))
+        options = {"capacity": {"x": count}, "num_sequences": count, "num_shards": shards}
+        stream, lines = js.batches(pa.table({"x": tokens}), **options), itertools.count()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            assert sum(batch.mask.sum() for batch in stream) == 10 * count
+        finally:
+            sys.settrace(before)
+        return next(lines)
+
+    lines_run(400)  # It imports modules.
+    assert lines_run(1600) < 1.1 * lines_run(400)
 
 
 def test_an_endless_stream_is_read_lazily():
