@@ -92,6 +92,12 @@ def cases():
         (segment_top_k.best_slots, lambda r: js.top_k(r, 10), scalars),
         (gather_scatter.gather, js.gather, table, ids(10_000, 2**16)),
         (
+            gather_scatter.from_large_table,
+            lambda x, rows: js.gather(x, rows) ** 2 + 1,
+            floats(2**20, 32),
+            ids(2**20, 20_000),
+        ),
+        (
             scatter_add.put_terms,
             gradient(functools.partial(js.embedding_bag, mode="max")),
             table,

@@ -21,7 +21,7 @@ from jaxseq._kernels.terms import Terms
 from jaxseq._kernels.tiles import MAX, MIN
 
 
-@platform.kernel(cpu=cpu.gather)
+@platform.kernel(serial=cpu.from_large_table, cpu=cpu.gather)
 def _gather_or(x: Array, fill: Array, index: Array) -> Array:
     return where_rows(within(index, len(x)), take_rows(x, index), fill)
 
@@ -91,6 +91,17 @@ def scatter_add(total: Array, index: Array, rows: Array) -> Array:
     if not dtypes.is_inexact(total.dtype):
         return put_rows(total, index, rows, "max" if total.dtype == bool else "add")
     return jointly_linear(_add, lambda g, index: (g, gather(g, index)), [total, rows], index)
+
+
+def add_once(total: Array, index: Array, rows: Array) -> Array:
+    """`scatter_add` for an `index` that ascends, and writes no row twice."""
+
+    def add(total: Array, rows: Array, index: Array) -> Array:
+        return put_rows(total, index, rows, "add", ordered=True, unique=True)
+
+    return jointly_linear(
+        add, lambda g, index: (g, gather(g, index, repeats=1)), [total, rows], index
+    )
 
 
 def _put(dst: Array, rows: Array, index: Array, ordered: bool = False) -> Array:

@@ -11,7 +11,7 @@ from jaxseq._base.linear import linear
 from jaxseq._base.transforms import PyTree
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.distinct import distinct
-from jaxseq._kernels.gather_scatter import gather, scatter
+from jaxseq._kernels.gather_scatter import add_once, gather, scatter
 from jaxseq._kernels.scatter_add import sum_by_index
 from jaxseq._kernels.terms import Terms
 
@@ -35,6 +35,11 @@ def write(table: Array, rows: Array, new: Array, axis_name: Hashable) -> Array:
     """`table[rows] = new` for ascending and distinct `rows`, in place if the table is donated."""
     # Were the read of the old rows fused into this write, XLA would copy the table first.
     return scatter(table, _own(rows, table, axis_name), pinned(new), ordered=True)
+
+
+def add(table: Array, rows: Array, steps: Array, axis_name: Hashable) -> Array:
+    """As `write`, for `table[rows] += steps`. It visits each row once, where a read would twice."""
+    return add_once(table, _own(rows, table, axis_name), pinned(steps))
 
 
 def from_all_devices(x: Array, axis_name: Hashable) -> Array:

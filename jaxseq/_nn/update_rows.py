@@ -28,6 +28,7 @@ class Optimizer(Protocol):
 _merge = jit(2)(table_rows.merge)
 _read = jit(2)(table_rows.read)
 _write = jit(3)(table_rows.write)
+_add = jit(3)(table_rows.add)
 
 
 @jit()
@@ -85,10 +86,17 @@ def _step(
             raise _refuse(path, whole)
         return _write(whole, rows, new.astype(whole.dtype), axis_name)
 
-    with jax.numpy_dtype_promotion("standard"):
-        moved = jax.tree.map(lambda x, step: x if step is None else x + step, params, updates)
+    def move(path: Any, whole: Array, old: Array, step: Array | None) -> Array:
+        if step is None:
+            return whole
+        is_like = jnp.shape(step) == old.shape and jnp.result_type(step) == old.dtype
+        if is_like and dtypes.accumulator(old.dtype) == old.dtype:  # Half is slow to add in place.
+            return _add(whole, rows, step, axis_name)
+        with jax.numpy_dtype_promotion("standard"):
+            return write(path, whole, old, old + step)
+
     new_state = jax.tree.map_with_path(write, state, given, after)
-    return jax.tree.map_with_path(write, table, params, moved), new_state
+    return jax.tree.map_with_path(move, table, params, updates), new_state
 
 
 def _as_arrays(tree: PyTree, name: str) -> PyTree:

@@ -156,6 +156,18 @@ def test_gathered_rows_keep_their_bits(width):
     assert_trees_close(grads, (np.bincount([8, 0, 0])[:, None] * np.ones(width), 2 * width))
 
 
+@pytest.mark.parametrize(("row", "dtype"), [((5, 8), "float32"), ((16,), "float16")], ids=str)
+def test_rows_of_a_table_past_the_cache_keep_their_bits(row, dtype):
+    size, rng = 2**25 // np.zeros(row, dtype).nbytes + 1, np.random.default_rng(0)
+    x = np.frombuffer(rng.bytes(2**26), dtype)[: size * np.prod(row)].reshape(size, *row)
+    index = np.r_[-1, 0, size - 1, size, 2**31 - 1, -(2**31), rng.integers(0, size, 1018)]
+    both = np.int32([index, index[::-1]])
+    found = jax.jit(jax.vmap(lambda x, i: js.gather(x, i, fill=1.5), (None, 0)))(x, both)
+    expected = x[both % size]
+    expected[(both < 0) | (both >= size)] = 1.5
+    assert np.asarray(found).tobytes() == expected.tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("row", [(), (8,)], ids=str)
 @pytest.mark.parametrize("count", [100, 5000])
