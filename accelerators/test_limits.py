@@ -171,15 +171,16 @@ def test_writing_a_few_rows_of_a_donated_table_costs_those_rows(mode, dtype):
     assert h100.count(executable).scratch <= 8 * size(args[1:])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_training_step_on_a_donated_table_costs_the_rows_it_touches(dtype):
+@pytest.mark.parametrize(("dtype", "power"), [("float32", 2), ("bfloat16", 2), ("float32", 1)])
+def test_a_training_step_on_a_donated_table_costs_the_rows_it_touches(dtype, power):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01))
 
     def step(table, state, ids):
         rows, local = js.unique_ids(ids, len(table))
         part = js.gather(table, rows, fill=0)
-        grads = jax.grad(lambda part: (js.embedding_bag(part, local) ** 2).sum())(part)
-        return js.update_rows(optimizer, table, state, rows, grads)
+        loss = jax.value_and_grad(lambda part: (js.embedding_bag(part, local) ** power).sum())
+        value, grads = loss(part)
+        return value, js.update_rows(optimizer, table, state, rows, grads)
 
     table, ids = array(2_000_000, 32, dtype=dtype), batch(1024, 20_480, dtype="int32")
     state = jax.eval_shape(optimizer.init, table)

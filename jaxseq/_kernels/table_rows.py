@@ -31,6 +31,15 @@ def read(table: Array, rows: Array, axis_name: Hashable) -> Array:
     return found if axis_name is None else lax.psum(found, axis_name).astype(table.dtype)
 
 
+def zero_once_read(table: Array, rows: Array, axis_name: Hashable) -> Array:
+    """An int32 zero that waits for the caller's `read` of `rows`, which XLA merges with this one.
+
+    The gradient of a linear loss does not wait for it, and XLA would copy the table to write it.
+    """
+    first = gather(lax.stop_gradient(table), _own(rows, table, axis_name)).ravel()[:1].real
+    return ((first > 0) & (first < -first)).sum(dtype=rows.dtype)
+
+
 def write(table: Array, rows: Array, new: Array, axis_name: Hashable) -> Array:
     """`table[rows] = new` for ascending and distinct `rows`, in place if the table is donated."""
     # Were the read of the old rows fused into this write, XLA would copy the table first.

@@ -26,6 +26,7 @@ class Optimizer(Protocol):
 
 
 _merge = jit(2)(table_rows.merge)
+_zero_once_read = jit(2)(table_rows.zero_once_read)
 _read = jit(2)(table_rows.read)
 _write = jit(3)(table_rows.write)
 _add = jit(3)(table_rows.add)
@@ -59,7 +60,7 @@ def _step(
 ) -> Any:
     tables = jax.tree.leaves(table)
     size = table_rows.count_rows(len(tables[0]), axis_name)
-    rows, grads = _merge(rows, grads, size)
+    looked_up, (rows, grads) = rows, _merge(rows, grads, size)
     if len(rows) == len(tables[0]) and any(len(rows) in x.shape[1:] for x in tables):
         # With one more row, state for each column cannot pass as state for each row.
         rows = pad_rows(rows, after=1, value=size)
@@ -77,23 +78,24 @@ def _step(
                 raise _refuse(path, leaf) from error
         raise
 
-    def write(path: Any, whole: Array, old: Array, new: Array) -> Array:
+    def write(path: Any, whole: Array, old: Array, new: Array, at: Array = rows) -> Array:
         if not _has_rows(whole, tables):
             if _is_statistic(whole) and new is not old:
                 raise _refuse(path, whole)
             return new
         if new.shape != old.shape:
             raise _refuse(path, whole)
-        return _write(whole, rows, new.astype(whole.dtype), axis_name)
+        return _write(whole, at, new.astype(whole.dtype), axis_name)
 
     def move(path: Any, whole: Array, old: Array, step: Array | None) -> Array:
         if step is None:
             return whole
+        at = rows + _zero_once_read(whole, looked_up, axis_name)
         is_like = jnp.shape(step) == old.shape and jnp.result_type(step) == old.dtype
         if is_like and dtypes.accumulator(old.dtype) == old.dtype:  # Half is slow to add in place.
-            return _add(whole, rows, step, axis_name)
+            return _add(whole, at, step, axis_name)
         with jax.numpy_dtype_promotion("standard"):
-            return write(path, whole, old, old + step)
+            return write(path, whole, old, old + step, at)
 
     new_state = jax.tree.map_with_path(write, state, given, after)
     return jax.tree.map_with_path(move, table, params, updates), new_state

@@ -210,6 +210,19 @@ def test_a_donated_step_costs_the_same_with_ten_times_the_rows(name, dtype):
     assert cost(200_000) == cost(2_000_000) < 100_000
 
 
+@pytest.mark.parametrize(("count", "dtype"), [(20, "float16"), (2000, "float32")])
+def test_a_gradient_that_ignores_the_rows_does_not_copy_the_table(count, dtype):
+    def step(table, ids):
+        rows, local = js.unique_ids(ids, len(table))
+        part = js.gather(table, rows, fill=0)
+        value, grads = jax.value_and_grad(lambda x: js.embedding_bag(x, local).sum())(part)
+        return value, js.update_rows(optax.identity(), table, (), rows, grads)
+
+    args = jax.ShapeDtypeStruct((2_000_000, 32), dtype), js.from_list([list(range(count))])
+    memory = jax.jit(step, donate_argnums=0).lower(*args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2000 * count
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
