@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import jax
@@ -9,25 +10,39 @@ from tests.support import cheap_options
 _FLAGS = os.environ["XLA_FLAGS"]
 
 
-def _compile_cheaply(cheap):
+def _set_cheap(cheap):
     """XLA keeps the last value of a flag, so going back has to name the defaults."""
     flags = [f"--{name}={str(value).lower()}" for name, value in cheap_options(cheap).items()]
     os.environ["XLA_FLAGS"] = " ".join([_FLAGS, *flags])
     jax.config.update("jax_disable_most_optimizations", cheap)
 
 
+@contextlib.contextmanager
+def _compiling_cheaply():
+    before = jax.config.read("jax_disable_most_optimizations")
+    _set_cheap(True)
+    yield
+    _set_cheap(before)
+
+
 @pytest.fixture(scope="module")
 def unoptimized():
     """For wide tables, whose time is all compilation. Other modules compile as users do."""
-    _compile_cheaply(True)
-    yield
-    _compile_cheaply(False)
+    with _compiling_cheaply():
+        yield
 
 
 @pytest.fixture(params=["cpu", "tpu"])
 def platform(request):
-    """Runs a test on a CPU's kernels and a TPU's. `support.on_every_platform` adds a GPU's."""
-    with dispatcher.force(request.param):
+    """Runs a test on a CPU's kernels and a TPU's. `support.on_every_platform` adds a GPU's.
+
+    No user runs one device's kernels on another, so optimizing those would show nothing.
+    """
+    native = request.param == jax.default_backend()
+    with (
+        dispatcher.force(request.param),
+        contextlib.nullcontext() if native else _compiling_cheaply(),
+    ):
         yield request.param
 
 

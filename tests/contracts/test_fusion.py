@@ -1,6 +1,8 @@
 """Ops between other ops, with the compiler settings that users have.
 
 XLA may compute an op's input anew for each of its readers, and round it differently each time.
+A test's dtypes share a program but no argument: XLA fuses each as if it were alone, and generates
+code only once for what they have in common.
 """
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from jaxseq._base.platform import force
 from tests.support import (
     assert_close,
     cheap_options,
@@ -42,11 +45,15 @@ def weighted_sum(result):
     return (out * (1 + np.random.default_rng(1).random(out.shape, np.float32))).sum()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+def each(fn, arguments, **options):
+    """`fn` of each tuple of `arguments`, in one program."""
+    return jax.jit(lambda tuples: [fn(*args) for args in tuples], **options)(arguments)
+
+
 @pytest.mark.parametrize("op", OPS, ids=repr)
-def test_fused_equals_unfused(op, dtype):
+def test_fused_equals_unfused(op):
     lengths = [T, 0, 3, 1] * 30 if op.padded else [20, 0, 18, 1, 20, 19, 20, 20] * 2
-    r = spaced(lengths, (2,) if dtype == "float16" else (), dtype)
+    batches = [spaced(lengths, (2,) if dtype == "float16" else (), dtype) for dtype in DTYPES]
 
     def before(x):
         return x * SCALE + SHIFT
@@ -55,23 +62,36 @@ def test_fused_equals_unfused(op, dtype):
         result = op.fn(r.with_values(y))
         return weighted_sum(result), result
 
-    def fused(x, r):
-        return jax.value_and_grad(lambda x: loss(before(x), r)[0])(x)
-
-    value, grad = jax.jit(fused)(r.values, r)
-    unfused = jax.jit(jax.grad(loss, has_aux=True), compiler_options=CHEAP)
-    their_grad, result = unfused(before(r.values), r)
+    fused = each(
+        jax.value_and_grad(lambda x, r: loss(before(x), r)[0]), [(r.values, r) for r in batches]
+    )
+    unfused = each(
+        jax.grad(loss, has_aux=True),
+        [(before(r.values), r) for r in batches],
+        compiler_options=CHEAP,
+    )
 
     # The two inputs differ by a rounding, and so may each element of the result.
     # A recurrence also rounds its float32 state in every step, which adds up as a random walk.
     walk = max(lengths) ** 0.5 * float(jnp.finfo("float32").eps) if op.slow else 0
-    step = 4 * float(jnp.finfo(dtype).eps) + walk
-    out = np.float32(values_of(result))
-    assert abs(value - weighted_sum(out)) <= step * (np.abs(out).sum() + np.sqrt(out.size))
-    expected = np.float32(their_grad) * SCALE
-    assert expected.any() == op.smooth
-    size = np.abs(expected).max() or 1
-    assert_close(np.float32(grad) / size, expected / size, step)
+    for dtype, (value, grad), (their_grad, result) in zip(DTYPES, fused, unfused, strict=True):
+        step = 4 * float(jnp.finfo(dtype).eps) + walk
+        out = np.float32(values_of(result))
+        gap = abs(np.float32(value) - weighted_sum(out))
+        assert gap <= step * (np.abs(out).sum() + np.sqrt(out.size)), dtype
+        expected = np.float32(their_grad) * SCALE
+        assert expected.any() == op.smooth, dtype
+        size = np.abs(expected).max() or 1
+        np.testing.assert_allclose(
+            np.float32(grad) / size, expected / size, rtol=step, atol=step, err_msg=dtype
+        )
+
+
+@pytest.fixture
+def platform(request):
+    """Unlike the shared fixture, this compiles every platform's kernels as users do."""
+    with force(request.param):
+        yield
 
 
 # How XLA fuses for another platform's kernels says little about that platform, so they get one.
@@ -122,34 +142,37 @@ def test_an_extreme_keeps_its_whole_gradient(name, sizes, row, platform):
 
 
 @each_shape
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_argmax_finds_the_maximum(dtype, sizes, row, platform):
-    x, offsets = even(sizes, row, dtype)
-    places = jax.jit(lambda x, o: js.argmax(js.Ragged(x * SCALE + SHIFT, o)))(x, offsets)
-    seqs = np.float32(x).reshape(*sizes, *row)
-    found = np.take_along_axis(seqs, np.asarray(places)[:, None], 1)[:, 0]
-    assert_close(found, seqs.max(1), 4 * float(jnp.finfo(dtype).eps))
+def test_argmax_finds_the_maximum(sizes, row, platform):
+    batches = [even(sizes, row, dtype) for dtype in DTYPES]
+    results = each(lambda x, offsets: js.argmax(js.Ragged(x * SCALE + SHIFT, offsets)), batches)
+    for (x, _), places in zip(batches, results, strict=True):
+        seqs = np.float32(x).reshape(*sizes, *row)
+        found = np.take_along_axis(seqs, np.asarray(places)[:, None], 1)[:, 0]
+        assert_close(found, seqs.max(1), 4 * float(jnp.finfo(x.dtype).eps))
 
 
 @each_shape
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_equal_values_stay_equal(dtype, sizes, row, platform):
+def test_equal_values_stay_equal(sizes, row, platform):
     """Large ones, so that one rounding between two readings would overflow an exponential."""
-    (count, length), huge = sizes, 1e3 if dtype == "float16" else 1e9
-    x = (normal(count, *row) * huge).repeat(length, 0).astype(dtype)
+    count, length = sizes
 
-    @jax.jit
+    def constant(dtype):
+        x = normal(count, *row) * (1e3 if dtype == "float16" else 1e9)
+        return x.repeat(length, 0).astype(dtype), offsets_of([length] * count)
+
     def run(x, offsets):
         hot, scaled = js.Ragged(x, offsets) / 0.07, js.Ragged(x * 1.7 + SHIFT, offsets)
         return js.softmax(hot).values, js.log_softmax(hot).values, js.std(scaled), js.var(scaled)
 
-    weights, logs, *spreads = run(x, offsets_of([length] * count))
-    step = float(jnp.finfo(dtype).eps)
-    assert_close(np.float32(weights) * length, np.ones(x.shape), step)
-    assert_close(logs, np.full(x.shape, -np.log(length)), step)
-    assert not np.any(spreads)
+    results = each(run, list(map(constant, DTYPES)))
+    for dtype, (weights, logs, *spreads) in zip(DTYPES, results, strict=True):
+        step, shape = float(jnp.finfo(dtype).eps), (count * length, *row)
+        assert_close(np.float32(weights) * length, np.ones(shape), step)
+        assert_close(logs, np.full(shape, -np.log(length)), step)
+        assert not np.any(spreads)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "tpu"], indirect=True)
 @pytest.mark.parametrize("row", [(), (3,)], ids=str)
 def test_the_gradient_of_logsumexp_sums_to_one(row, platform):
     r = random_batch([20, 1, 200], row)

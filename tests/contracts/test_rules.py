@@ -166,16 +166,13 @@ def test_rule_1_derivatives_match_finite_differences(op):
     assert_close(second, (at[2] - 2 * at[1] + at[0]) / 1e-8, 1e-4)
 
 
-@pytest.mark.parametrize("axes", [(0, None), (None, 0)], ids=["values", "offsets"])
-def test_rule_1_vmap(op, axes):
-    a, b = batch(tail=1), batch(OTHER_LENGTHS, seed=1)
-    pair = [a, a.with_values(b.values) if axes[0] == 0 else b.with_values(a.values)]
-    both = stack(pair)
-    mapped = js.Ragged.unchecked(
-        *((both.values, a.offsets) if axes[0] == 0 else (a.values, both.offsets))
-    )
-    result = jax.jit(jax.vmap(op.fn, [js.Ragged.unchecked(*axes)]))(mapped)
-    assert_trees_close(result, stack([run(op, r)[1] for r in pair]))
+def test_rule_1_vmap(op):
+    """Over values alone, and that over offsets alone. The next test begins with offsets."""
+    pair = [batch(tail=1), batch(OTHER_LENGTHS, seed=1)]
+    over_values = jax.vmap(op.fn, [js.Ragged.unchecked(0, None)])
+    result = jax.jit(jax.vmap(over_values, [js.Ragged.unchecked(None, 0)]))(stack(pair))
+    singles = [stack([run(op, a.with_values(b.values))[1] for b in pair]) for a in pair]
+    assert_trees_close(result, stack(singles))
 
 
 def test_rule_1_grad_of_shard_map_vmap_scan_and_remat(op):

@@ -22,7 +22,9 @@ def batch(count, capacity, *row, dtype="float32"):
 
 
 def scratch(fn, *args):
-    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    """Buffers are planned before machine code is made, so that need not be optimized."""
+    compiled = jax.jit(fn).lower(*args).compile({"xla_backend_optimization_level": 0})
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def size(tree):

@@ -1,5 +1,6 @@
 """Outputs, offsets and gradients of Paddle, torch, Keras, Flax and onnxruntime."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -218,23 +219,42 @@ def static_sizes(case):
     return {"width": out["shape"][1]} if case["op"] in ("sequence_pad", "sequence_mask") else {}
 
 
+def run(case, free, inputs):
+    """The loss that the peer differentiated, and the outputs. `free` replaces inputs' values."""
+    inputs = dict(inputs)
+    for name, x in free.items():
+        ragged = isinstance(inputs[name], js.Ragged)
+        inputs[name] = inputs[name].with_flat_values(x) if ragged else x
+    outputs = globals()[case["op"]](**inputs, **case["params"], **static_sizes(case))
+    outputs = outputs if isinstance(outputs, dict) else {"out": outputs}
+    cotangents = {name: array(entry) for name, entry in case.get("cotangents", {}).items()}
+    terms = [(flat(outputs[name])[: len(g)] * g).sum() for name, g in cotangents.items()]
+    return sum(terms, 0.0), outputs
+
+
+def kind(case):
+    return case["op"], any(entry["dtype"] == "float64" for entry in case["inputs"].values())
+
+
+@functools.cache
+def results(op, x64):
+    """Each case's gradients and outputs, from one program: XLA compiles equal kernels only once."""
+    cases = {case["id"]: case for case in CASES if kind(case) == (op, x64)}
+
+    def one(case, inputs):
+        free = {name: flat(inputs[name]) for name in case.get("grads", {})}
+        return jax.grad(functools.partial(run, case), has_aux=True)(free, inputs)
+
+    with jax.enable_x64(x64):
+        inputs = {
+            key: {name: load(entry) for name, entry in case["inputs"].items()}
+            for key, case in cases.items()
+        }
+        return jax.jit(lambda inputs: {key: one(cases[key], inputs[key]) for key in cases})(inputs)
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_matches_the_peer(case):
-    def run(free, inputs):
-        for name, x in free.items():
-            inputs = {
-                **inputs,
-                name: inputs[name].with_flat_values(x)
-                if isinstance(inputs[name], js.Ragged)
-                else x,
-            }
-        outputs = globals()[case["op"]](**inputs, **case["params"], **static_sizes(case))
-        outputs = outputs if isinstance(outputs, dict) else {"out": outputs}
-        cotangents = {name: array(entry) for name, entry in case.get("cotangents", {}).items()}
-        return sum(
-            ((flat(outputs[k])[: len(g)] * g).sum() for k, g in cotangents.items()), 0.0
-        ), outputs
-
     def compare(got, entry):
         wanted = array(entry)
         assert got.shape == wanted.shape
@@ -244,10 +264,7 @@ def test_matches_the_peer(case):
         else:
             np.testing.assert_array_equal(got, wanted)
 
-    with jax.enable_x64(any(entry["dtype"] == "float64" for entry in case["inputs"].values())):
-        inputs = {name: load(entry) for name, entry in case["inputs"].items()}
-        free = {name: flat(inputs[name]) for name in case.get("grads", {})}
-        grads, outputs = jax.jit(jax.grad(run, has_aux=True))(free, inputs)
+    grads, outputs = results(*kind(case))[case["id"]]
     for name, entry in case["outputs"].items():
         got = np.asarray(flat(outputs[name]))
         if isinstance(outputs[name], js.Ragged):
