@@ -30,10 +30,10 @@ parallel: $(VENV)/.has-examples
 	JAX_NUM_CPU_DEVICES=4 $(BIN)/python examples/data_parallel.py
 
 test: $(VENV)/.has-test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not exhaustive' $(ARGS)
 
 test-core: $(VENV)/.has-test-core
-	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py -k 'not gpu and not tpu' $(ARGS)
+	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py $(ARGS)
 
 # Downloads 400 MB: the speech model and its clips.
 test-speech: $(VENV)/.has-test-speech

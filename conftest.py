@@ -17,6 +17,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many objects, and records where each one came from.
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# Tests count compilations, and JAX hashes every program for this cache even if it has no folder.
+jax.config.update("jax_enable_compilation_cache", False)
 # The references assume full float32 products, which accelerators do not default to.
 jax.config.update("jax_default_matmul_precision", "highest")
 

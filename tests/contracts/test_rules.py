@@ -45,26 +45,31 @@ def _strict():
         yield
 
 
-# A GPU has two kernels of its own, for segment ids and for sorting. These ops cover them, and the
-# portable forms that a TPU replaces. The others meet a GPU's kernels in one test below.
-ON_GPU = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
-# These only combine kernels that other ops take through all rules, and meet a TPU's in that test.
+# These ops cover a GPU's own kernels, for segment ids and for sorting, and the portable forms that
+# a TPU replaces. `make test` takes them through all rules on both, and the others through one test.
+BASIC = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
+# `make test-core` takes the others through all rules on a TPU's kernels too, except for these,
+# which only combine kernels that it reaches anyway.
 COMBINED = """
 mean pool min first last std all argmin log_softmax where shift resize split unique quantile
 cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat reshape gru_cell
 lstm_cell lstm rnn ctc_loss ctc_align ctc_decode viterbi edit_distance
 """
-ON_TPU = [op.name for op in OPS if op.name.split()[0] not in COMBINED.split()]
-IN_FULL = {"cpu": [op.name for op in OPS], "tpu": ON_TPU, "gpu": ON_GPU}
-CASES = [(op, on) for op in OPS for on, names in IN_FULL.items() if op.name in names]
+OTHERS = [op for op in OPS if op.name not in BASIC]
+USUAL = [(op, on) for op in OPS for on in platform.PLATFORMS if on == "cpu" or op.name in BASIC]
+EXHAUSTIVE = [(op, "tpu") for op in OTHERS if op.name.split()[0] not in COMBINED.split()]
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: "{} on {}".format(*case))
+@pytest.fixture(
+    scope="module",
+    params=[*USUAL, *(pytest.param(case, marks=pytest.mark.exhaustive) for case in EXHAUSTIVE)],
+    ids=lambda case: "{} on {}".format(*case),
+)
 def case(request):
     """Module scope runs all rules on one op in a row, so that they share compiled code."""
     yield request.param
     compiled.cache_clear()
-    if CASES.index(request.param) % 8 == 7:
+    if request.param_index % 8 == 7:
         jax.clear_caches()
 
 
@@ -113,9 +118,8 @@ def test_every_public_name_is_in_the_table_or_exempt():
     assert not tested & set(EXEMPT)
 
 
-@pytest.mark.parametrize(
-    ("other", "on"), [(op, on) for op in OPS for on in IN_FULL if (op, on) not in CASES], ids=str
-)
+@pytest.mark.parametrize("on", ["gpu", "tpu"])
+@pytest.mark.parametrize("other", OTHERS, ids=repr)
 def test_the_kernels_for_an_accelerator_agree(other, on):
     r = batch()
     with platform.force(on):
