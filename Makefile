@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender transcribe parallel test test-core test-speech lint bench accelerators docs notebooks dist
+.PHONY: demo search recommender transcribe parallel test test-exhaustive test-core test-speech lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -32,8 +32,11 @@ parallel: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	$(PYTEST) -m 'not exhaustive' $(ARGS)
 
+test-exhaustive: $(VENV)/.has-test
+	$(PYTEST) -m exhaustive $(ARGS)
+
 test-core: $(VENV)/.has-test-core
-	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py $(ARGS)
+	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py -m 'not exhaustive' -k 'not gpu and not tpu' $(ARGS)
 
 # Downloads 400 MB: the speech model and its clips.
 test-speech: $(VENV)/.has-test-speech

@@ -6,6 +6,7 @@ import pytest
 
 from jaxseq._base import platform as dispatcher
 from tests.support import cheap_options
+from tests.table import BASIC
 
 _FLAGS = os.environ["XLA_FLAGS"]
 
@@ -53,7 +54,18 @@ def _release_executables():
     jax.clear_caches()
 
 
+def _is_exhaustive(item):
+    """A test of another device's kernels, or a sweep at an op that is not a basic one."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.get_closest_marker("sweep"):
+        op = params["case"][0] if "case" in params else params["op"]
+        return op.name not in BASIC
+    return "platform" in params and params["platform"] != jax.default_backend()
+
+
 def pytest_collection_modifyitems(items):
+    for item in filter(_is_exhaustive, items):
+        item.add_marker("exhaustive")
     items[:] = [
         item
         for item in items

@@ -656,6 +656,10 @@ OPS = [
     ),
 ]
 
+# They cover a GPU's own kernels, for segment ids and for sorting, and the portable forms that a TPU
+# replaces. `make test` leaves none of their rules to `make test-exhaustive`.
+BASIC = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
+
 HOST = "runs on the host, outside the rules on tracing; see test_batches and test_converters"
 EXEMPT = {
     **dict.fromkeys(["from_list", "to_list", "batches"], HOST),

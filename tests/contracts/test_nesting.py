@@ -28,6 +28,7 @@ def leaves(nested, depth):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op.nests], ids=repr)
+@pytest.mark.sweep
 def test_ops_act_on_the_innermost_level(op):
     for levels, fn in [(2, op.fn), (3, jax.jit(op.fn))]:
         r = deep_batch(levels)

@@ -49,6 +49,7 @@ def batches(draw, longest=40, dtypes=("float32",), special=False):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if not op.slow], ids=repr)
+@pytest.mark.sweep
 def test_random_batches_match_the_reference(op):
     fn, exact = jax.jit(op.fn), op.name.split()[0] in EXACT.split()
 

@@ -30,7 +30,7 @@ from tests.support import (
     stack,
     tail_of,
 )
-from tests.table import EXEMPT, OPS
+from tests.table import BASIC, EXEMPT, OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -45,11 +45,7 @@ def _strict():
         yield
 
 
-# These ops cover a GPU's own kernels, for segment ids and for sorting, and the portable forms that
-# a TPU replaces. `make test` takes them through all rules on both, and the others through one test.
-BASIC = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
-# `make test-core` takes the others through all rules on a TPU's kernels too, except for these,
-# which only combine kernels that it reaches anyway.
+# These only combine kernels that other ops take through all rules on a TPU's forms.
 COMBINED = """
 mean pool min first last std all argmin log_softmax where shift resize split unique quantile
 cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat reshape gru_cell
@@ -135,6 +131,7 @@ def test_the_kernels_for_an_accelerator_agree(other, on):
 
 
 @pytest.mark.unforced
+@pytest.mark.sweep
 def test_rule_1_eager_calls_compile_once(op):
     first, second = batch(), batch(OTHER_LENGTHS, seed=1)
     with count_compilations() as seen:
@@ -170,6 +167,7 @@ def test_rule_1_derivatives_match_finite_differences(op):
     assert_close(second, (at[2] - 2 * at[1] + at[0]) / 1e-8, 1e-4)
 
 
+@pytest.mark.sweep
 def test_rule_1_vmap(op):
     """Over values alone, and that over offsets alone. The next test begins with offsets."""
     pair = [batch(tail=1), batch(OTHER_LENGTHS, seed=1)]
@@ -201,6 +199,7 @@ def test_rule_1_grad_of_shard_map_vmap_scan_and_remat(op):
 
 
 @pytest.mark.unforced
+@pytest.mark.sweep
 def test_rule_1_exports_for_every_platform(op):
     r = batch()
     exported = jax.export.export(compiled(op), platforms=["cpu", "cuda", "tpu"])(
@@ -212,6 +211,7 @@ def test_rule_1_exports_for_every_platform(op):
 
 
 @pytest.mark.unforced
+@pytest.mark.sweep
 def test_rule_2_new_lengths_never_retrace(op):
     chex.clear_trace_counter()
     traced_once = jax.jit(chex.assert_max_traces(lambda r: op.fn(r), n=1))
@@ -220,6 +220,7 @@ def test_rule_2_new_lengths_never_retrace(op):
         assert_rows(traced_once(r), expected(op, r))
 
 
+@pytest.mark.sweep
 def test_rule_2_no_array_grows_with_both_sizes(op):
     count, capacity = 10_007, 100_003
     shapes = (
@@ -261,6 +262,7 @@ def test_rule_4_sequences_are_isolated(op):
     [([0] * 6, CAPACITY), ([], 3), ([0, 0], 0), ([], 0)],
     ids=["all empty", "B=0", "N=0", "both"],
 )
+@pytest.mark.sweep
 def test_rule_5_empty_is_ordinary(op, lengths, capacity):
     r = random_batch(lengths, (2,), capacity)
     grad, result = run(op, r)
@@ -269,6 +271,7 @@ def test_rule_5_empty_is_ordinary(op, lengths, capacity):
 
 
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
+@pytest.mark.sweep
 def test_rule_6_result_dtypes_are_those_of_jnp(op, x64):
     floats = ["float16", "float32"] if x64 else ["float16", "bfloat16"]
     others = ["int64", "uint8"] if x64 else ["int8", "int32", "uint32", "bool"]
@@ -283,6 +286,7 @@ def test_rule_6_result_dtypes_are_those_of_jnp(op, x64):
                 assert result.offsets.dtype == np.int32
 
 
+@pytest.mark.sweep
 def test_rule_6_values_in_half_precision_and_integers(op):
     r = batch()
     half = r.with_values(np.asarray(r.values).astype(jnp.bfloat16))
@@ -309,6 +313,7 @@ def test_rule_7_invalid_input_is_never_hidden(op):
         assert not op.smooth or np.isnan(rows(result)[-1]).any()
 
 
+@pytest.mark.sweep
 def test_rule_8_checkify_finds_no_bad_index(op):
     # checkify itself fails on a mapped dynamic_update_slice, so these two are called directly.
     direct = {
@@ -319,6 +324,7 @@ def test_rule_8_checkify_finds_no_bad_index(op):
     assert jax.jit(checked)(batch(tail=0))[0].get() is None
 
 
+@pytest.mark.sweep
 def test_rule_8_debug_nans(op):
     """Differentiating eagerly exposes every residual to the check."""
     r = batch(tail=0)

@@ -213,6 +213,7 @@ def test_features_may_be_split_over_devices(mesh, op):
     ],
     indirect=["platform"],
 )
+@pytest.mark.exhaustive
 def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
     (op,) = (op for op in OPS if op.name == name)
     batches = [random_batch([i, 5, 0, 2], (2,), 300, seed=i) for i in range(4)]
