@@ -163,8 +163,7 @@ def test_every_lane_width_visits_every_slot_in_order(batch, size, reverse, platf
     rng, capacity = np.random.default_rng(batch), 12 * batch
     init = np.arange(batch)[:, None].repeat(size, 1)
     run = jax.jit(lambda r: js.scan(lambda c, x: (3 * c + x, c[-1]), init, r, reverse=reverse))
-    giants = [batch, 4 * batch] if platform == "cpu" else []  # Only its lanes depend on lengths.
-    for longest in (0, 2, 5, batch // 2, *giants):
+    for longest in (0, 2, 5, batch // 2, batch, 4 * batch):
         lengths = rng.integers(0, 6, batch) if longest else np.full(batch, 12)
         lengths[: batch // 40 * bool(longest)] = min(longest, 60)  # For a middle width.
         lengths[rng.integers(batch)] = longest or 12
