@@ -74,7 +74,9 @@ def as_column(array: Any, name: str, depth: int | None = None, first: int = 0) -
             f"{name} must hold {'lists of ' * (depth != 0)}booleans or numbers, got the type "
             f"{array.type}. Encode it as numbers, or leave it out."
         )
-    array, lists = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array, []
+    if isinstance(array, pa.ChunkedArray):  # Combining would copy even a lone chunk.
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    lists = []
     while True:
         array = _decoded(pa, array)
         if isinstance(array, pa.FixedShapeTensorArray):

@@ -105,6 +105,14 @@ class Tables:
                     ends += itertools.accumulate(column.levels, lambda at, level: level[at])
                 self.count += count
                 yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
+                self.copy_rest()
+
+    def copy_rest(self) -> None:
+        """Copies the unused rows of the last chunk, as its source may now refill its buffers."""
+        if len(self.held) == 1:
+            self.held, self.used = [[x.take(slice(self.used, None)) for x in self.held[0]]], 0
+        if self.held:
+            self.held[-1] = [Column(x.values.copy(), x.levels) for x in self.held[-1]]
 
     def together(self, batches: list[Any], batch: int, shards: int) -> Iterator[list[Any]]:
         """Groups those that are padded at once."""

@@ -152,6 +152,24 @@ def test_an_endless_stream_is_read_lazily():
     assert next(read) == 3
 
 
+@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize("count", [2, 4, 7])
+@pytest.mark.parametrize(
+    "wrap",
+    [pa.table, pa.record_batch, pl.DataFrame, lambda x: pa.table(x).to_pandas(split_blocks=True)],
+    ids=["table", "record batch", "polars", "pandas"],
+)
+def test_a_stream_may_refill_its_buffers(wrap, count, shards):
+    def stream():
+        buffer = np.zeros(6, np.int32)
+        for step in range(6):
+            buffer[:] = 6 * step + np.arange(6)
+            yield wrap({"x": pa.LargeListArray.from_arrays([0, 1, 1, 6], buffer), "y": buffer[:3]})
+
+    rows = [row for table in stream() for row in pa.table(table).to_pylist()]
+    assert_same_batches(stream(), rows, capacity={"x": 20}, num_sequences=count, num_shards=shards)
+
+
 def test_a_table_with_no_ragged_field_or_no_rows():
     rows = [{"y": i} for i in range(5)]
     for shards in (None, 2):
