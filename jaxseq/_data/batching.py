@@ -103,7 +103,7 @@ def batches(
     Args:
         examples: Any iterable of dicts with the same fields, each of one trailing shape. Or a
             table, whose columns are the fields: an Arrow table, stream, dataset or `ParquetFile`,
-            a pandas or polars frame, a Hugging Face dataset, or an iterable of tables. A table
+            a pandas or polars frame, a Hugging Face dataset, or an iterable of these. A table
             gives the batches that its rows would, and is read and packed in bulk.
         capacity: The slots for each ragged field; for a nested one, a number for each level.
         num_sequences: The rows of a batch.

@@ -12,6 +12,10 @@ from jaxseq._data import dealing, host, lists
 from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 
 _INT64 = np.dtype(np.int64)
+_NOT_EXAMPLES = (  # Iterating over any of these gives strings.
+    " For a dict of columns pass pyarrow.table(columns), for a path an open reader such as "
+    "pyarrow.parquet.ParquetFile(path), and for a DatasetDict one of its splits."
+)
 _Part = tuple[int, bytes, np.dtype]
 """Some rows: their number, data and dtype. Bytes copy and join far faster than small arrays."""
 
@@ -125,6 +129,7 @@ class Rows:
         if not isinstance(example, Mapping):
             raise TypeError(
                 f"Example {index} must be a dict of fields, got {checks.describe(example)}."
+                + (_NOT_EXAMPLES if isinstance(example, str) else "")
             )
         match_fields(self.fields, example, index)
         if index == 0:

@@ -1,70 +1,28 @@
 """Examples that come many at a time, as the columns of Arrow tables."""
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxseq._data import arrow, dealing, host
+from jaxseq._base import checks
+from jaxseq._data import arrow, dealing, host, table_kinds
 from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 from jaxseq._data.host import Column
 
 _ROWS = 2**14  # Converted at a time, at most.
 _AT_ONCE = 2**18  # Numbers in the batches that are padded together, and so share their memory.
-_Chunk = dict[Any, Any]
-"""Arrow arrays of one length, by name."""
-
-
-def is_table(x: Any) -> bool:
-    """A Series is none: one that holds examples is read row by row."""
-    kind = type(x)
-    return hasattr(kind, "__arrow_c_stream__") and kind.__name__ != "Series"
-
-
-def _chunks_of(table: Any) -> Iterator[_Chunk]:
-    pa = host.require("pyarrow", "arrow")
-    if arrow.is_pandas(table, "DataFrame"):  # Its own export adds the index, and loses NaN.
-        _refuse_twins(list(table))
-        yield {name: arrow.from_series(x, f"Field {name!r}") for name, x in table.items()}
-        return
-    whole = isinstance(table, pa.Table | pa.RecordBatch | pa.RecordBatchReader)
-    reader = table if whole else pa.RecordBatchReader.from_stream(table)
-    for part in [reader] if hasattr(reader, "columns") else reader:
-        _refuse_twins(part.schema.names)
-        yield dict(zip(part.schema.names, part.columns, strict=True))
-
-
-def _refuse_twins(names: list[Any]) -> None:
-    if len(set(names)) < len(names):
-        raise ValueError(f"The table's columns must have distinct names, got {names}.")
-
-
-def _is_plain_dataset(x: Any) -> bool:
-    """Whether `x` is a Hugging Face dataset whose rows are no more than its Arrow columns."""
-    datasets = sys.modules.get("datasets")  # Whoever has one has imported it.
-    if datasets is None or not isinstance(x, datasets.Dataset):
-        return False
-    pa = host.require("pyarrow", "arrow")
-    as_stored = x.format["type"] in (None, "arrow") and x.format["columns"] == x.column_names
-    return as_stored and all(arrow.holds_numbers(pa, kind) for kind in x.data.schema.types)
 
 
 def as_source(examples: Any, ragged: list[Field]) -> "Tables | Iterable[Any]":
     """The tables in `examples`, or else its rows."""
-    if _is_plain_dataset(examples):
-        return Tables(examples.with_format("arrow").iter(_ROWS), ragged, as_python=True)
-    if is_table(examples):
+    if table_kinds.is_table(examples):
         return Tables([examples], ragged)
-    if type(examples).__module__.startswith(("pyarrow.", "polars.")):
-        for method in ("iter_batches", "to_batches", "collect_batches"):  # Of files and queries.
-            if hasattr(examples, method):
-                return Tables(getattr(examples, method)(), ragged)
     rest = iter(examples)
     first = list(itertools.islice(rest, 1))
     stream = itertools.chain(first, rest)
-    return Tables(stream, ragged) if first and is_table(first[0]) else stream
+    return Tables(stream, ragged) if first and table_kinds.is_table(first[0]) else stream
 
 
 def _as_python(values: np.ndarray) -> np.ndarray:
@@ -75,16 +33,28 @@ def _as_python(values: np.ndarray) -> np.ndarray:
 class Tables:
     """A source of examples for `batches`, with the methods of `Rows`."""
 
-    def __init__(self, tables: Iterable[Any], ragged: list[Field], as_python: bool = False) -> None:
-        self.tables, self.fields, self.as_python = tables, list(ragged), as_python
+    def __init__(self, tables: Iterable[Any], ragged: list[Field]) -> None:
+        self.tables, self.fields = tables, list(ragged)
         self.held: list[list[Column]] = []  # For each chunk that is not used up, all fields.
         self.used = 0  # Rows of the first of them.
         self.count = 0  # How many examples have been read.
 
-    def convert(self, chunk: _Chunk, field: Field) -> Column:
+    def chunks(self) -> Iterator[tuple[table_kinds.Chunk, bool]]:
+        """Each one, and whether its rows would hold Python's numbers."""
+        for index, table in enumerate(self.tables):
+            if not table_kinds.is_table(table):
+                raise TypeError(
+                    f"Item {index} of examples is {checks.describe(table)}, which cannot be read "
+                    "as a table, as item 0 was. Give only tables, or only dicts."
+                )
+            as_python = table_kinds.is_plain_dataset(table)
+            for chunk in table_kinds.chunks_of(table, _ROWS):
+                yield chunk, as_python
+
+    def convert(self, chunk: table_kinds.Chunk, field: Field, as_python: bool) -> Column:
         name, depth = f"Field {field.name!r}", len(field.capacities)
         values, levels = arrow.as_column(chunk[field.name], name, depth, self.count)
-        if self.as_python and values.dtype != np.uint64:
+        if as_python and values.dtype != np.uint64:
             values = _as_python(values)
         if len(values):
             field.settle(values, self.count)
@@ -94,18 +64,15 @@ class Tables:
 
     def sizes(self) -> Iterator[np.ndarray]:
         """Reads a chunk at a time: the slots `[capacities, rows]` that its examples need."""
-        for chunk in itertools.chain.from_iterable(map(_chunks_of, self.tables)):
-            rows = max(map(len, chunk.values()), default=0)
-            for start in range(0, rows, _ROWS):
-                part = {name: x.slice(start, _ROWS) for name, x in chunk.items()}
-                match_fields(self.fields, part, self.count)
-                self.held.append([self.convert(part, field) for field in self.fields])
-                count, ends = self.held[-1][0].rows, list[np.ndarray]()
-                for column in self.held[-1]:
-                    ends += itertools.accumulate(column.levels, lambda at, level: level[at])
-                self.count += count
-                yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
-                self.copy_rest()
+        for chunk, as_python in self.chunks():
+            match_fields(self.fields, chunk, self.count)
+            self.held.append([self.convert(chunk, field, as_python) for field in self.fields])
+            count, ends = self.held[-1][0].rows, list[np.ndarray]()
+            for column in self.held[-1]:
+                ends += itertools.accumulate(column.levels, lambda at, level: level[at])
+            self.count += count
+            yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
+            self.copy_rest()
 
     def copy_rest(self) -> None:
         """Copies the unused rows of the last chunk, as its source may now refill its buffers."""

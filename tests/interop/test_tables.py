@@ -65,6 +65,12 @@ def test_a_table_gives_the_batches_of_its_rows(source, shards, tmp_path, monkeyp
     assert_same_batches(SOURCES[source](tmp_path), EXAMPLES, **SIZES, num_shards=shards)
 
 
+@pytest.mark.parametrize("source", ["table", "parquet file", "dataset", "polars lazy", "datasets"])
+def test_tables_of_any_kinds_may_follow_each_other(source, tmp_path):
+    several = (SOURCES[name](tmp_path) for name in (source, "pandas", source))
+    assert_same_batches(several, EXAMPLES * 3, **SIZES)
+
+
 words = st.none() | st.lists(st.integers(0, 9), max_size=3)
 examples = st.fixed_dictionaries(
     {"a": words, "deep": st.none() | st.lists(words, max_size=2), "y": st.floats(0, 1)}
@@ -255,6 +261,10 @@ def test_errors_name_the_column(columns, error, message, shards):
         (lambda: pd.DataFrame({"x": [np.ones((1, 2))]}), "cannot convert Field 'x'.*to_dict"),
         (lambda: pl.DataFrame({"x": [[1]], "title": ["a"]}), "Field 'title'"),
         (lambda: datasets.Dataset.from_dict({"x": [[1]], "title": ["a"]}), "Field 'title'.*text"),
+        (lambda: [pa.table({"x": [[1]]}), {"x": [2]}], "Item 1 of examples is a dict.*only tables"),
+        (lambda: {"x": [[1], [2]]}, r"pyarrow.table\(columns\)"),
+        (lambda: "train.parquet", r"ParquetFile\(path\)"),
+        (lambda: datasets.DatasetDict(train=datasets.Dataset(TABLE)), "one of its splits"),
     ],
 )
 def test_errors_of_other_libraries(source, message):
