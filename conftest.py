@@ -11,6 +11,8 @@ from hypothesis import settings
 
 import jaxseq as js
 
+pytest_plugins = ["tests.selection"]
+
 # XLA then reads its flags anew for every program, which the fixture `unoptimized` needs.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_flags_reset=true"
 jax.config.update("jax_num_cpu_devices", 4)

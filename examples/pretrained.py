@@ -1,22 +1,32 @@
 """What the examples with a pretrained transformer share: loading it, and its layers."""
 
+import contextlib
+import json
 from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
 import jax
+import numpy as np
+import safetensors.numpy
 
 import jaxseq as js
 
 
-def download(name, files):
+@contextlib.contextmanager
+def downloading(name, files):
     try:
-        return [Path(huggingface_hub.hf_hub_download(name, file)) for file in files]
+        yield
     except Exception as error:  # The client raises those of its own, of httpx and of the system.
         raise SystemExit(
             f"{name} is no folder, and could not be downloaded: {error}\n"
             f"To use a copy, pass --model FOLDER, a folder with {', '.join(files)}."
         ) from error
+
+
+def download(name, files):
+    with downloading(name, files):
+        return [Path(huggingface_hub.hf_hub_download(name, file)) for file in files]
 
 
 def locate(name, files):
@@ -25,6 +35,32 @@ def locate(name, files):
     if missing := [path.name for path in paths if not path.is_file()]:
         raise SystemExit(f"The folder {name} lacks {', '.join(missing)}.")
     return paths
+
+
+def read_settings(name, files):
+    """What each of these JSON files holds, or `{}` if the model has no such file."""
+    folder = name
+    if not Path(name).is_dir():
+        with downloading(name, files):
+            folder = huggingface_hub.snapshot_download(name, allow_patterns=files)
+    paths = [Path(folder, file) for file in files]
+    return [json.loads(path.read_bytes()) if path.is_file() else {} for path in paths]
+
+
+def require(name, settings, **supported):
+    """Refuses a setting that the example does not implement. One that is absent is the default."""
+    for key, values in supported.items():
+        if key in settings and settings[key] not in values:
+            raise SystemExit(
+                f"{name} has {key}={settings[key]!r}, but this example implements only "
+                f"{' or '.join(map(repr, values))}."
+            )
+
+
+def read_weights(path):
+    """In float32, whatever they were saved in."""
+    stored = safetensors.numpy.load_file(path)
+    return jax.device_put({name: x.astype(np.float32, copy=False) for name, x in stored.items()})
 
 
 def gelu(x):

@@ -7,6 +7,7 @@ import argparse
 import ast
 import dataclasses
 import json
+import math
 import sys
 import sysconfig
 import textwrap
@@ -15,20 +16,20 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import jaxseq as js
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a script, from anywhere.
-from examples.pretrained import Layers, locate
+from examples.pretrained import Layers, locate, read_settings, read_weights, require
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-MAX_TOKENS = 256  # Longer texts are cut, as sentence-transformers does for this model.
 # Every batch has this shape, so the model compiles once.
 SIZES = {"capacity": {"ids": 2048}, "num_sequences": 80}
+# The modes of sentence-transformers, in its old and new spellings, as those of `js.pool`.
+POOLING = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first"}
 BLOCK = [
     *(f"attention.self.{part}" for part in ("query", "key", "value")),
     *("attention.output.dense", "attention.output.LayerNorm"),
@@ -36,17 +37,17 @@ BLOCK = [
 ]
 
 
-@jax.jit(static_argnames=["layers", "heads"])
-def bert(weights, ids, *, layers, heads):
+@jax.jit(static_argnames=["layers", "heads", "epsilon", "pooling"])
+def bert(weights, ids, *, layers, heads, epsilon, pooling):
     """A unit vector for each sequence of token ids."""
-    model = Layers(weights, epsilon=1e-12)
+    model = Layers(weights, epsilon)
     x = weights["embeddings.word_embeddings.weight"][ids.values]
     x += weights["embeddings.position_embeddings.weight"][ids.positions]
     x += weights["embeddings.token_type_embeddings.weight"][0]
     x = model.norm("embeddings.LayerNorm", x)
     for i in range(layers):
         x = model.encoder(f"encoder.layer.{i}", BLOCK, x, ids, heads)
-    pooled = js.mean(ids.with_values(x))
+    pooled = js.pool(ids.with_values(x), pooling)
     return pooled / jnp.maximum(jnp.linalg.norm(pooled, axis=1, keepdims=True), 1e-12)
 
 
@@ -69,16 +70,47 @@ class Model:
         return np.concatenate(list(parts))
 
 
+def read_pooling(name):
+    """Without a list of modules, sentence-transformers takes the mean."""
+    (modules,) = read_settings(name, ["modules.json"])
+    if not modules:
+        return "mean"
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    plain = ["Transformer", "Pooling"]
+    require(name, {"modules": kinds}, modules=[plain, [*plain, "Normalize"]])
+    (path,) = locate(name, [f"{modules[1]['path']}/config.json"])
+    config = json.loads(path.read_bytes())
+    flagged = [key for key, is_set in config.items() if key.startswith("pooling_mode_") and is_set]
+    mode = config.get("pooling_mode") or " and ".join(flagged).replace("pooling_mode_", "")
+    require(name, {"pooling_mode": mode}, pooling_mode=list(POOLING))
+    return POOLING[mode]
+
+
 def load(name=MODEL):
     paths = locate(name, FILES)
     config, tokenizer = json.loads(paths[0].read_bytes()), Tokenizer.from_file(str(paths[2]))
-    if (kind := config.get("model_type")) != "bert":
-        raise SystemExit(f"{name} is a model of type {kind}, but this example runs only bert.")
+    of_tokenizer, of_module, of_model = read_settings(
+        name,
+        ["tokenizer_config.json", "sentence_bert_config.json", "config_sentence_transformers.json"],
+    )
+    require(name, config, model_type=["bert"], hidden_act=["gelu"], is_decoder=[False])
+    require(name, config, position_embedding_type=["absolute"])
+    require(name, of_tokenizer, truncation_side=["right"])
+    require(name, of_module, do_lower_case=[False])
+    require(name, of_model, default_prompt_name=[None], truncate_dim=[None])
+    require(name, of_model, similarity_fn_name=["cosine", None])
+
+    # Longer texts are cut, where sentence-transformers cuts them.
+    limit = of_module.get("max_seq_length") or of_tokenizer.get("model_max_length", math.inf)
+    tokenizer.enable_truncation(min(limit, config["max_position_embeddings"]))
     tokenizer.no_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
-    weights = jax.device_put(safetensors.numpy.load_file(paths[1]))
-    shape = {"layers": config["num_hidden_layers"], "heads": config["num_attention_heads"]}
-    return Model(tokenizer, weights, shape)
+    shape = {
+        "layers": config["num_hidden_layers"],
+        "heads": config["num_attention_heads"],
+        "epsilon": config["layer_norm_eps"],
+        "pooling": read_pooling(name),
+    }
+    return Model(tokenizer, read_weights(paths[1]), shape)
 
 
 def docstrings():

@@ -18,14 +18,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pooch
-import safetensors.numpy
 import soundfile
 import soxr
 
 import jaxseq as js
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a script, from anywhere.
-from examples.pretrained import Layers, gelu, locate
+from examples.pretrained import Layers, gelu, locate, read_settings, read_weights, require
 
 MODEL, RATE = "facebook/wav2vec2-base-960h", 16_000
 FILES = ["config.json", "model.safetensors", "vocab.json"]
@@ -46,10 +45,10 @@ def standardise(r, epsilon):
     return (r - js.broadcast(js.mean(r), r)) * js.broadcast(jax.lax.rsqrt(js.var(r) + epsilon), r)
 
 
-@jax.jit(static_argnames=["strides", "groups", "layers", "heads"])
-def wav2vec2(weights, samples, *, strides, groups, layers, heads):
+@jax.jit(static_argnames=["strides", "groups", "layers", "heads", "epsilon"])
+def wav2vec2(weights, samples, *, strides, groups, layers, heads, epsilon):
     """From samples `[N]` to the logits `[frames, letters]`."""
-    model, r = Layers(weights, epsilon=1e-5), standardise(samples[..., None], 1e-7)
+    model, r = Layers(weights, epsilon), standardise(samples[..., None], 1e-7)
     for i, stride in enumerate(strides):
         name = f"feature_extractor.conv_layers.{i}"
         r = js.conv1d(r, weights[f"{name}.conv.weight"].T, stride=stride, padding="valid")
@@ -71,15 +70,31 @@ def wav2vec2(weights, samples, *, strides, groups, layers, heads):
     return r.with_values(model.dense("lm_head", x))
 
 
+def check_settings(name, config):
+    of_features, of_processor, of_tokenizer = read_settings(
+        name, ["preprocessor_config.json", "processor_config.json", "tokenizer_config.json"]
+    )
+    require(name, config, model_type=["wav2vec2"], architectures=[["Wav2Vec2ForCTC"], None])
+    require(name, config, hidden_act=["gelu"], feat_extract_activation=["gelu"])
+    require(name, config, feat_extract_norm=["group"], do_stable_layer_norm=[False])
+    require(name, config, conv_bias=[False], add_adapter=[False], adapter_attn_dim=[None])
+    for settings in (of_features, of_processor.get("feature_extractor", {})):
+        require(name, settings, do_normalize=[True], sampling_rate=[RATE])
+    require(name, of_tokenizer, word_delimiter_token=["|"])
+
+
+def weight_name(stored):
+    """torch has had two spellings of weight normalisation."""
+    name = stored.removeprefix("wav2vec2.").replace("parametrizations.weight.", "weight_")
+    return name.replace("_original0", "_g").replace("_original1", "_v")
+
+
 class Model:
     def __init__(self, name=MODEL):
         config_path, weights_path, letters_path = locate(name, FILES)
         config = json.loads(config_path.read_bytes())
-        kind = [config.get(key) for key in ("model_type", "feat_extract_norm", "conv_bias")]
-        if kind != ["wav2vec2", "group", False] or config.get("do_stable_layer_norm"):
-            raise SystemExit(f"{name} is not built as {MODEL} is, the one model that runs here.")
-        stored = safetensors.numpy.load_file(weights_path)
-        self.weights = jax.device_put({k.removeprefix("wav2vec2."): x for k, x in stored.items()})
+        check_settings(name, config)
+        self.weights = {weight_name(key): x for key, x in read_weights(weights_path).items()}
         self.letters = {i: letter for letter, i in json.loads(letters_path.read_bytes()).items()}
         self.blank, self.frame_seconds = (
             config["pad_token_id"],
@@ -90,6 +105,7 @@ class Model:
             "groups": config["num_conv_pos_embedding_groups"],
             "layers": config["num_hidden_layers"],
             "heads": config["num_attention_heads"],
+            "epsilon": config["layer_norm_eps"],
         }
 
     def logits(self, clips):

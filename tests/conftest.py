@@ -4,9 +4,7 @@ import os
 import jax
 import pytest
 
-from jaxseq._base import platform as dispatcher
-from tests.support import cheap_options
-from tests.table import BASIC
+from tests.support import cheap_options, kernels_of
 
 _FLAGS = os.environ["XLA_FLAGS"]
 
@@ -41,7 +39,7 @@ def platform(request):
     """
     native = request.param == jax.default_backend()
     with (
-        dispatcher.force(request.param),
+        kernels_of(request.param),
         contextlib.nullcontext() if native else _compiling_cheaply(),
     ):
         yield request.param
@@ -52,22 +50,3 @@ def _release_executables():
     """Thousands of them in one process would exhaust its memory mappings."""
     yield
     jax.clear_caches()
-
-
-def _is_exhaustive(item):
-    """A test of another device's kernels, or a sweep at an op that is not a basic one."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    if item.get_closest_marker("sweep"):
-        op = params["case"][0] if "case" in params else params["op"]
-        return op.name not in BASIC
-    return "platform" in params and params["platform"] != jax.default_backend()
-
-
-def pytest_collection_modifyitems(items):
-    for item in filter(_is_exhaustive, items):
-        item.add_marker("exhaustive")
-    items[:] = [
-        item
-        for item in items
-        if not item.get_closest_marker("unforced") or item.callspec.params["case"][1] == "cpu"
-    ]

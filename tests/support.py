@@ -9,9 +9,15 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from jaxseq._base.platform import force
 
 # For the tests that reach a GPU's own kernels, or the portable forms that only it takes.
 on_every_platform = pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"], indirect=True)
+
+
+def kernels_of(platform):
+    """The device's own are not forced, so that all is traced that users' programs trace."""
+    return force(None if platform == jax.default_backend() else platform)
 
 
 def cheap_options(cheap=True):
@@ -109,6 +115,15 @@ def stack(batches):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
 
 
+def two_devices():
+    return jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+
+
+def missing(dtype):
+    """What `jnp` reads out of range."""
+    return np.asarray(jnp.zeros(1, dtype).at[1].get(mode="fill"))
+
+
 def order(x, descending=False):
     """NumPy's stable argsort along axis 0, where NaN is highest; ties keep their order."""
     x = x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
@@ -139,10 +154,11 @@ def reference_step(params, state, x):
     return (1 - z) * np.tanh(xn + reset) + z * h, c
 
 
-def reference_layer(params, seq, reverse=False, h=None):
+def reference_layer(params, seq, reverse=False, h=None, c=None):
     """The final `h`, and `h` after each element."""
     zeros = np.zeros(params.hidden_size)
-    state, outputs = (zeros if h is None else h, zeros), np.zeros((len(seq), params.hidden_size))
+    state = tuple(zeros if part is None else part for part in (h, c))
+    outputs = np.zeros((len(seq), params.hidden_size))
     for t in reversed(range(len(seq))) if reverse else range(len(seq)):
         state = reference_step(params, state, seq[t])
         outputs[t] = state[0]

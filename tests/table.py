@@ -1,11 +1,11 @@
 """Every public op as a function of one batch, beside a NumPy reference for one sequence.
 
-Other arguments are derived from the batch, so that they are traced whenever it is. Dense ops
-work on its padded form. The rule tests, the nesting tests and the random tests all run over this.
+Each of its other float arguments is declared, so that the tests trace, shard and differentiate it.
+Integer arguments are derived from the batch, and dense ops work on its padded form. The rule tests,
+the nesting tests and the random tests all run over this.
 """
 
-import dataclasses
-from collections.abc import Callable
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ import numpy as np
 
 import jaxseq as js
 from tests import alignment
+from tests.op import ROW, WIDTH, Op, per_sequence, per_slot, weight
 from tests.support import (
-    normal,
     order,
     reference_attention,
     reference_knn,
@@ -25,25 +25,8 @@ from tests.support import (
 T = 6  # The padded length, and so the longest sequence that the `padded` ops take.
 
 
-@dataclasses.dataclass(frozen=True)
-class Op:
-    name: str  # A name in `__all__`, and after a space the variant.
-    fn: Callable
-    reference: Callable
-    dtype: Callable = lambda x: x  # The `jnp` function whose result dtype it has.
-    floats: bool = False  # Makes sense for floats only.
-    smooth: bool = True
-    nests: bool = True
-    padded: bool = False
-    single: bool = True  # One call, and so one compilation when eager.
-    slow: bool = False
-
-    def __repr__(self):
-        return self.name
-
-
-def pooled(fn, empty=0):
-    return lambda s: fn(s, axis=0) if len(s) else np.full(s.shape[1:], empty)
+def pooled(fn, default=None):
+    return lambda s, empty=default: fn(s, axis=0) if len(s) else np.full(s.shape[1:], empty)
 
 
 def as_int32(x):
@@ -58,12 +41,15 @@ def sort(s, descending=False):
     return np.take_along_axis(s, order(s, descending), 0)
 
 
-def pad(s, before=0, after=None):
-    return np.pad(s, [(before, T - len(s) if after is None else after)] + [(0, 0)] * (s.ndim - 1))
+def pad(s, before=0, after=None, fill=0):
+    after = T - len(s) if after is None else after
+    return np.concatenate(
+        [np.full((before, *s.shape[1:]), fill), s, np.full((after, *s.shape[1:]), fill)]
+    )
 
 
-def windows(s, size, start):
-    wide = pad(s, -start, size)
+def windows(s, size, start, fill=0):
+    wide = pad(s, -start, size, fill)
     return np.stack([wide[j : j + len(s)] for j in range(size)], 1)
 
 
@@ -87,81 +73,64 @@ def features(r):
     return r.with_flat_values(matrix(r.flat_values))
 
 
-def weights(*shape, like=None):
-    x = normal(*shape, seed=5) / 2
-    return x if like is None else x.astype(like.dtype)
+def cell_weights(cls, prefix=""):
+    size = 2 * cls.gates
+    shapes = {"w": (WIDTH, size), "u": (2, size), "b": (size,), "d": (size,)}
+    return {prefix + name: weight(*shape) for name, shape in shapes.items()}
 
 
-def cell_params(cls, x, inputs=None, **options):
-    size, dtype = 2 * cls.gates, x.dtype if isinstance(x, jax.Array) else np.float32
-    shapes = [(inputs or width(x), size), (2, size), (size,), (size,)]
-    return cls(
-        *((normal(*shape, seed=i) / 2).astype(dtype) for i, shape in enumerate(shapes)), **options
-    )
+def cell_params(cls, weights, prefix="", **options):
+    return cls(*(weights[prefix + name] for name in "wubd"), **options)
 
 
-def gru_params(x, **options):
-    return cell_params(js.GRUParams, x, **options)
+gru_params = functools.partial(cell_params, js.GRUParams)
+lstm_params = functools.partial(cell_params, js.LSTMParams)
+GRU = {"h": per_sequence(2), **cell_weights(js.GRUParams)}
+LSTM = {"h": per_sequence(2), "c": per_sequence(2), **cell_weights(js.LSTMParams)}
 
 
-def lstm_params(x):
-    return cell_params(js.LSTMParams, x)
+def stacked(weights):
+    """The directions differ in where they reset, and share their weights."""
+    return [(gru_params(weights), gru_params(weights, reset_after=False))]
 
 
-def stacked(x):
-    return [(gru_params(x), gru_params(x, reset_after=False))]
+def last_row(s):
+    return matrix(s)[-1] if len(s) else np.zeros(width(s))
 
 
-def one_step(cell, params):
-    def run(r):
-        x = matrix(js.last(r))
-        h = jnp.full((len(r), 2), 0.5, r.dtype)
-        return cell(params(r.values), h, x)
-
-    def reference(s):
-        x = matrix(s)[-1] if len(s) else np.zeros(width(s))
-        return reference_step(params(s), (np.full(2, 0.5), np.full(2, 0.5)), x)[0]
-
-    return run, reference
-
-
-def bag(mode, weighted=False):
+def bag(mode):
     """Each slot looks itself up, so the table is the values, and the tail is never read."""
 
     def run(r):
         ids = r.with_flat_values(np.arange(len(r.flat_values)))
-        factors = (
-            ids.with_flat_values(np.full(len(r.flat_values), 2, r.dtype)) if weighted else None
-        )
-        return js.embedding_bag(r.flat_values, ids, mode=mode, weights=factors)
+        return js.embedding_bag(r.flat_values, ids, mode=mode)
 
     return run
 
 
 def regrouped(r):
     flip = np.arange(r.capacity)[::-1]
-    return js.group_by(r.values[flip], r.segment_ids[flip], len(r))
-
-
-def scattered(r):
-    zeros = jnp.zeros((len(r), 2, *r.values.shape[1:]), r.dtype)
-    return js.scatter_add(zeros, positions(r) % 2, r)
+    return js.group_by(r.values[flip], r.segment_ids[flip], len(r), drop=True)
 
 
 def on_padded(fn):
-    """Maps a dense op over the padded rows and their lengths."""
-    return lambda r: jax.vmap(fn)(js.to_padded(r, T), r.lengths)
+    """Maps a dense op over the padded rows and their lengths. All share the other arguments."""
+
+    def run(r, **weights):
+        return jax.vmap(functools.partial(fn, **weights))(js.to_padded(r, T), r.lengths)
+
+    return run
 
 
 def spread(mode):
-    def reference(s):
-        out, combine = pad(s), {"set": lambda a, b: b, "add": np.add, "max": np.maximum}[mode]
+    def reference(s, dst):
+        out, combine = dst.copy(), {"set": lambda a, b: b, "add": np.add, "max": np.maximum}[mode]
         for to, source in zip([len(s) // 2, 0, 0], pad(s)[:3], strict=True):
             out[to] = combine(out[to], source)
         return out
 
-    run = on_padded(lambda x, n: js.spread(x, x[:3], [n // 2, 0, 0], mode=mode))
-    return Op(f"spread {mode}", run, reference, **DENSE)
+    run = on_padded(lambda x, n, dst: js.spread(dst, x[:3], [n // 2, 0, 0], mode=mode))
+    return Op(f"spread {mode}", run, reference, takes={"dst": weight(4, ROW)}, **DENSE)
 
 
 def written(s, at, block):
@@ -170,75 +139,58 @@ def written(s, at, block):
     return out[:T]
 
 
-def strided_copy(x, n):
+def strided_copy(x, n, block):
     size = width(x)
     options = {"dst_strides": (2 * size, 1), "src_strides": (size, 1), "dst_offset": n // 2 * size}
-    return js.strided_copy(x, x, (2, size), **options)
+    return js.strided_copy(x, block, (2, size), **options)
 
 
-def decayed(s):
+def decayed(s, init, rate):
     out = np.zeros_like(s)
     for t in range(len(s)):
-        out[t] = np.tanh(s[t] + (out[t - 1] if t else 0) / 2)
+        out[t] = np.tanh(s[t] + (out[t - 1] if t else init) * rate)
     return out
 
 
-def run_decay(r):
-    init = jnp.zeros((len(r), *r.values.shape[1:]), r.dtype)
-    return js.scan(decay, init, r)[1]
+def run_decay(r, init, rate):
+    return js.scan(lambda carry, x: (jnp.tanh(x + carry * rate),) * 2, init, r)[1]
 
 
-def decay(carry, x):
-    return (jnp.tanh(x + carry / 2),) * 2
-
-
-def squash(v):
-    return jnp.log(1 + v * v)
+def compounded(r, rate):
+    """Associative, as `1 + rate * result` is the product of all `1 + rate * x`."""
+    return js.associative_scan(lambda a, b: a + b + rate.astype(a.dtype) * a * b, r)
 
 
 def heads(x):
     return matrix(x)[:, :, None]
 
 
-def attended(r):
+def attended(r, k, v, scale, slopes):
     """Each feature is a head, and all share one key head."""
+
+    def score_mod(score, head, i, j):
+        return score - (i - j).astype(score.dtype) * slopes[head].astype(score.dtype)
+
     q = r.with_values(heads(r.values))
-    k = q.with_values(q.values[:, :1])
-    return js.attention(q, k, k, causal=True, score_mod=lambda s, h, i, j: biased(s, i - j))
+    return js.attention(q, k, v, causal=True, scale=scale, score_mod=score_mod)
 
 
-def biased(score, distance):
-    return score - distance.astype(score.dtype) / 4
-
-
-def reference_attended(s):
-    q = heads(s)
-    options = {"causal": True, "score_mod": lambda s, h, i, j: biased(s, i - j)}
-    return reference_attention(q, q[:, :1], q[:, :1], **options)
-
-
-def nearest(r):
-    """Against the same points in reverse, so that both operands get a gradient."""
-    return js.knn(features(r), js.reverse(features(r)), 1, metric="dot").values
-
-
-def own_matrices(r):
-    last = matrix(js.last(r))
-    return js.matmul(features(r), last[:, :, None] * weights(1, 1, 2, like=r))
+def reference_attended(s, k, v, scale, slopes):
+    options = {"scale": scale, "score_mod": lambda s, head, i, j: s - (i - j) * slopes[head]}
+    return reference_attention(heads(s), k, v, causal=True, **options)
 
 
 def column(r):
     return features(r)[..., 0]
 
 
-def strided_conv(r):
-    size = width(r.flat_values)
-    options = {"stride": 2, "dilation": 2, "padding": (2, 1), "groups": size}
-    return js.conv1d(features(r), weights(2, 1, size, like=r), **options)
+def strided_conv(r, kernel):
+    options = {"stride": 2, "dilation": 2, "padding": (2, 1), "groups": width(r.flat_values)}
+    return js.conv1d(features(r), kernel, **options)
 
 
-def reference_strided_conv(s):
-    wide, kernel = pad(matrix(s), 2, 1), weights(2, 1, width(s))
+def reference_strided_conv(s, kernel):
+    wide = pad(matrix(s), 2, 1)
     return (wide[:-2] * kernel[0] + wide[2:] * kernel[1])[::2][: 9 * len(s)]
 
 
@@ -256,8 +208,8 @@ def masked(r):
     return js.from_mask(js.to_padded(r, T, side="left"), mask)
 
 
-def paired(r):
-    heads = js.slice(r, 0, length=2, clip=True)
+def paired(r, b):
+    heads = js.slice(b, 0, length=2, clip=True)
     first, second = js.cartesian(r, heads, capacity=2 * len(r.flat_values))
     return first * second
 
@@ -273,24 +225,23 @@ def looked_up(r):
 class Squaring:
     """An optimizer with a state for each row, and a count."""
 
+    def __init__(self, rate):
+        self.rate = rate
+
     def update(self, grads, state, params):
         total = state[0] + grads * grads
-        return params * total / 4, (total, state[1] + 1)
+        return params * total * self.rate, (total, state[1] + 1)
 
 
-def stepped(r):
+def stepped(x, n, state, grads, rate):
     """The padded sequence is a table, of which one row gets two gradients."""
-
-    def step(x, n):
-        rows = jnp.stack([n // 2, T + 0 * n, n // 2])
-        return js.update_rows(Squaring(), x, (jnp.ones_like(x), 0), rows, x[:3])[0]
-
-    return on_padded(step)(r)
+    rows = jnp.stack([n // 2, T + 0 * n, n // 2])
+    return js.update_rows(Squaring(rate), x, (state, 0), rows, grads)[0]
 
 
-def reference_stepped(s):
+def reference_stepped(s, state, grads, rate):
     out = pad(s)
-    out[len(s) // 2] *= 1 + (1 + (out[0] + out[2]) ** 2) / 4
+    out[len(s) // 2] *= 1 + (state[len(s) // 2] + (grads[0] + grads[2]) ** 2) * rate
     return out
 
 
@@ -317,42 +268,52 @@ def reference_ctc(s, combine=np.logaddexp):
     return alignment.ctc_score(reference_classes(s), [1, 2][: len(s)], combine)
 
 
-def reference_crf(s):
-    scores, moves = reference_classes(s), weights(3, 3)
-    gold = alignment.path_score(scores, np.arange(len(s)) % 2 + 1, moves)
-    return gold - alignment.crf_total(scores, moves)
+def with_edges(s, start, end):
+    scores = reference_classes(s)
+    scores[:1] += start
+    scores[-1:] += end
+    return scores
+
+
+def reference_crf(s, transitions, start, end):
+    scores = with_edges(s, start, end)
+    gold = alignment.path_score(scores, np.arange(len(s)) % 2 + 1, transitions)
+    return gold - alignment.crf_total(scores, transitions)
 
 
 def signs(r):
     return column(r) > 0
 
 
-DENSE = {"nests": False, "padded": True, "single": False}
-FLAT = {"nests": False, "single": False}
+DENSE = {"nests": False, "padded": True}
+FLAT = {"nests": False}
 RECURRENT = {"floats": True, "slow": True, **FLAT}
+EMPTY, FILL = {"empty": weight(ROW)}, {"fill": weight(ROW)}
+CRF = {"transitions": weight(3, 3), "start": weight(3), "end": weight(3)}
 
 OPS = [
-    Op("sum", js.sum, pooled(np.sum), jnp.sum),
-    Op("mean", js.mean, pooled(np.mean), jnp.mean),
-    Op("pool", lambda r: js.pool(r, "sqrt"), lambda s: s.sum(0) / max(len(s), 1) ** 0.5, jnp.mean),
-    Op("max", js.max, pooled(np.max)),
-    Op("min", js.min, pooled(np.min)),
-    Op("first", js.first, pooled(lambda s, axis: s[0])),
-    Op("last", js.last, pooled(lambda s, axis: s[-1])),
-    Op("prod", js.prod, pooled(np.prod, 1), jnp.prod),
-    Op("logsumexp", lambda r: js.logsumexp(r, empty=0), pooled(np.logaddexp.reduce), jnp.mean),
-    Op("var", js.var, pooled(np.var), jnp.var),
-    Op("std", js.std, pooled(np.std), jnp.std),
+    Op("sum", js.sum, pooled(np.sum), jnp.sum, EMPTY),
+    Op("mean", js.mean, pooled(np.mean), jnp.mean, EMPTY),
+    Op(
+        "pool",
+        lambda r, empty: js.pool(r, "sqrt", empty=empty),
+        pooled(lambda s, axis: s.sum(0) / len(s) ** 0.5),
+        jnp.mean,
+        EMPTY,
+    ),
+    Op("max", js.max, pooled(np.max), takes=EMPTY),
+    Op("min", js.min, pooled(np.min), takes=EMPTY),
+    Op("first", js.first, pooled(lambda s, axis: s[0]), takes=EMPTY),
+    Op("last", js.last, pooled(lambda s, axis: s[-1]), takes=EMPTY),
+    Op("prod", js.prod, pooled(np.prod), jnp.prod, EMPTY),
+    Op("logsumexp", js.logsumexp, pooled(np.logaddexp.reduce), jnp.mean, EMPTY),
+    Op("var", js.var, pooled(np.var), jnp.var, EMPTY),
+    Op("std", js.std, pooled(np.std), jnp.std, EMPTY),
     Op("any", js.any, lambda s: s.any(0), jnp.any, smooth=False),
     Op("all", js.all, lambda s: s.all(0), jnp.all, smooth=False),
     Op("argmax", js.argmax, pooled(np.argmax, -1), as_int32, smooth=False),
     Op("argmin", js.argmin, pooled(np.argmin, -1), as_int32, smooth=False),
-    Op(
-        "broadcast",
-        lambda r: js.broadcast(js.last(r), r),
-        lambda s: s[-1:].repeat(len(s), 0),
-        single=False,
-    ),
+    Op("broadcast", lambda r: js.broadcast(js.last(r), r), lambda s: s[-1:].repeat(len(s), 0)),
     Op("softmax", js.softmax, lambda s: np.exp(log_softmax(s)), jnp.mean),
     Op("log_softmax", js.log_softmax, log_softmax, jnp.mean),
     Op("cumsum", js.cumsum, lambda s: s.cumsum(0), jnp.cumsum),
@@ -363,6 +324,13 @@ OPS = [
         jnp.cumsum,
     ),
     Op("associative_scan", lambda r: js.associative_scan(jnp.multiply, r), lambda s: s.cumprod(0)),
+    Op(
+        "associative_scan weighted",
+        compounded,
+        lambda s, rate: ((1 + rate * s).cumprod(0) - 1) / rate,
+        takes={"rate": weight(fraction=True)},
+        floats=True,
+    ),
     Op("sort", js.sort, sort),
     Op(
         "argsort",
@@ -379,15 +347,27 @@ OPS = [
     ),
     Op(
         "kth_value",
-        lambda r: js.kth_value(r, 2, largest=False),
+        lambda r, empty: js.kth_value(r, 2, largest=False, empty=empty),
         pooled(lambda s, axis: sort(s)[:2][-1]),
+        takes=EMPTY,
     ),
-    Op("embedding_bag mean", bag("mean"), pooled(np.mean), jnp.mean),
-    Op("embedding_bag max", bag("max"), pooled(np.max)),
-    Op("embedding_bag weighted", bag("sum", True), lambda s: 2 * s.sum(0), floats=True),
+    Op("embedding_bag mean", bag("mean"), pooled(np.mean, 0), jnp.mean),
+    Op("embedding_bag max", bag("max"), pooled(np.max, 0)),
+    Op(
+        "embedding_bag weighted",
+        lambda r, table: js.embedding_bag(table, positions(r) % 3, weights=column(r)),
+        lambda s, table: matrix(s)[:, 0] @ table[np.arange(len(s)) % 3],
+        takes={"table": weight(4, 2)},
+        floats=True,
+    ),
     Op("reverse", js.reverse, lambda s: s[::-1]),
     Op("slice", lambda r: js.slice(r, 1, length=2, clip=True), lambda s: s[1:3]),
-    Op("concatenate 1", lambda r: js.concatenate([r, r], axis=1), lambda s: np.concatenate([s, s])),
+    Op(
+        "concatenate 1",
+        lambda r, other: js.concatenate([other, r], axis=1),
+        lambda s, other: np.concatenate([other, s]),
+        takes={"other": per_slot(ROW)},
+    ),
     Op(
         "concatenate 0",
         lambda r: js.take(
@@ -396,41 +376,43 @@ OPS = [
         lambda s: s,
         **FLAT,
     ),
-    Op(
-        "take",
-        lambda r: js.take(r, np.arange(len(r)), capacity=r.capacity),
-        lambda s: s,
-        nests=False,
-    ),
-    Op("repeat", lambda r: js.repeat(r, 1, capacity=r.capacity), lambda s: s, nests=False),
+    Op("take", lambda r: js.take(r, np.arange(len(r)), capacity=r.capacity), lambda s: s, **FLAT),
+    Op("repeat", lambda r: js.repeat(r, 1, capacity=r.capacity), lambda s: s, **FLAT),
     Op(
         "take_along",
         lambda r: js.take_along(r, positions(r) // 2),
         lambda s: s[np.arange(len(s)) // 2],
-        single=False,
     ),
-    Op(
-        "filter",
-        lambda r: js.filter(r, positions(r) != 1),
-        lambda s: s[np.arange(len(s)) != 1],
-        single=False,
-    ),
+    Op("filter", lambda r: js.filter(r, positions(r) != 1), lambda s: s[np.arange(len(s)) != 1]),
     Op("reshape", lambda r: js.reshape(r, 1), lambda s: s.reshape(-1, 1)),
-    Op("windows", lambda r: js.windows(r, 3, start=-1), lambda s: windows(s, 3, -1)),
+    Op(
+        "windows",
+        lambda r, fill: js.windows(r, 3, start=-1, fill=fill),
+        lambda s, fill: windows(s, 3, -1, fill),
+        takes=FILL,
+    ),
     Op(
         "conv1d",
-        lambda r: js.conv1d(features(r), weights(3, width(r.flat_values), 2, like=r)),
-        lambda s: np.einsum("tkd,kdf->tf", windows(matrix(s), 3, -1), weights(3, width(s), 2)),
+        lambda r, kernel: js.conv1d(features(r), kernel),
+        lambda s, kernel: np.einsum("tkd,kdf->tf", windows(matrix(s), 3, -1), kernel),
+        takes={"kernel": weight(3, WIDTH, 2)},
         floats=True,
     ),
     Op(
         "scatter_add",
-        scattered,
-        lambda s: np.stack([s[::2].sum(0), s[1::2].sum(0)]),
+        lambda r, x: js.scatter_add(x, positions(r) % 2, r),
+        lambda s, x: x + np.stack([s[::2].sum(0), s[1::2].sum(0)]),
+        takes={"x": per_sequence(2, ROW)},
         floats=True,
         **FLAT,
     ),
-    Op("conv1d strided", strided_conv, reference_strided_conv, floats=True, single=False),
+    Op(
+        "conv1d strided",
+        strided_conv,
+        reference_strided_conv,
+        takes={"kernel": weight(2, 1, WIDTH)},
+        floats=True,
+    ),
     Op(
         "windows strided",
         lambda r: js.windows(r, 2, stride=2, padding="valid"),
@@ -438,19 +420,24 @@ OPS = [
     ),
     Op(
         "where",
-        lambda r: js.where(positions(r) == 1, np.ones((), r.dtype), r),
-        lambda s: np.concatenate([s[:1], np.ones_like(s[1:2]), s[2:]]),
-        single=False,
+        lambda r, a: js.where(positions(r) == 1, a, r),
+        lambda s, a: np.concatenate([s[:1], np.broadcast_to(a, s[1:2].shape), s[2:]]),
+        takes={"a": weight(ROW)},
     ),
-    Op("shift", lambda r: js.shift(r, -2), lambda s: pad(s, 0, 2)[2:]),
-    Op("Ragged slice", lambda r: r[:, -2::-2], lambda s: s[-2::-2], nests=False),
+    Op(
+        "shift",
+        lambda r, fill: js.shift(r, -2, fill=fill),
+        lambda s, fill: pad(s, 0, 2, fill)[2:],
+        takes=FILL,
+    ),
+    Op("Ragged slice", lambda r: r[:, -2::-2], lambda s: s[-2::-2], **FLAT),
     Op(
         "Ragged item",
         lambda r: js.concatenate([js.from_lengths(js.first(r), [1] * len(r)), r], axis=1)[:, -1],
-        pooled(lambda s, axis: s[-1]),
+        pooled(lambda s, axis: s[-1], 0),
         **FLAT,
     ),
-    Op("resize", lambda r: js.resize(r, capacity=r.capacity + 5), lambda s: s, nests=False),
+    Op("resize", lambda r: js.resize(r, capacity=r.capacity + 5), lambda s: s, **FLAT),
     Op(
         "split flatten",
         running_halves,
@@ -458,14 +445,13 @@ OPS = [
         jnp.cumsum,
         **FLAT,
     ),
-    Op(
-        "unique", lambda r: js.unique(column(r)), lambda s: np.unique(matrix(s)[:, 0]), single=False
-    ),
+    Op("unique", lambda r: js.unique(column(r)), lambda s: np.unique(matrix(s)[:, 0])),
     Op(
         "quantile",
-        lambda r: js.quantile(r, 0.3),
-        pooled(lambda s, axis: np.quantile(s, 0.3, axis)),
+        js.quantile,
+        lambda s, q, empty: np.quantile(s, q, 0) if len(s) else empty,
         jnp.mean,
+        {"q": weight(fraction=True), **EMPTY},
     ),
     Op(
         "searchsorted",
@@ -473,28 +459,29 @@ OPS = [
         lambda s: np.searchsorted(np.sort(matrix(s)[:, 0]), matrix(s)[:, 0], "right"),
         as_int32,
         smooth=False,
-        single=False,
     ),
     Op(
         "cartesian",
         paired,
-        lambda s: (s[:, None] * s[None, :2]).reshape(len(s) * len(s[:2]), *s.shape[1:]),
-        single=False,
+        lambda s, b: (s[:, None] * b[None, :2]).reshape(len(s) * len(s[:2]), *s.shape[1:]),
+        takes={"b": per_slot(ROW)},
     ),
     Op("from_mask", masked, lambda s: s[np.arange(len(s)) != len(s) - 2], **DENSE),
-    Op(
-        "take_along argmax",
-        lambda r: js.take_along(r, js.argmax(r)),
-        pooled(np.max),
-        single=False,
-    ),
+    Op("take_along argmax", lambda r: js.take_along(r, js.argmax(r)), pooled(np.max, 0)),
     Op(
         "gather ragged",
         lambda r: js.gather(r.flat_values, r.with_flat_values(np.arange(len(r.flat_values)))),
         lambda s: s,
     ),
-    Op("unique_ids", looked_up, lambda s: s[np.arange(len(s)) // 2], single=False),
-    Op("update_rows", stepped, reference_stepped, floats=True, **DENSE),
+    Op("unique_ids", looked_up, lambda s: s[np.arange(len(s)) // 2]),
+    Op(
+        "update_rows",
+        on_padded(stepped),
+        reference_stepped,
+        takes={"state": weight(T, ROW), "grads": weight(3, ROW), "rate": weight()},
+        floats=True,
+        **DENSE,
+    ),
     Op("ctc_loss", on_ctc(js.ctc_loss), lambda s: -reference_ctc(s), **RECURRENT),
     Op(
         "ctc_align",
@@ -510,14 +497,18 @@ OPS = [
     ),
     Op(
         "crf_log_likelihood",
-        lambda r: js.crf_log_likelihood(classes(r), alternating(r), weights(3, 3, like=r)),
+        lambda r, **weights: js.crf_log_likelihood(classes(r), alternating(r), **weights),
         reference_crf,
+        takes=CRF,
         **RECURRENT,
     ),
     Op(
         "viterbi",
-        lambda r: js.viterbi(classes(r), weights(3, 3, like=r)).scores,
-        lambda s: alignment.crf_total(reference_classes(s), weights(3, 3), np.maximum),
+        lambda r, **weights: js.viterbi(classes(r), **weights).scores,
+        lambda s, transitions, **edges: alignment.crf_total(
+            with_edges(s, **edges), transitions, np.maximum
+        ),
+        takes=CRF,
         **RECURRENT,
     ),
     Op(
@@ -528,56 +519,84 @@ OPS = [
         smooth=False,
         **RECURRENT,
     ),
-    Op("attention", attended, reference_attended, floats=True, **FLAT),
+    Op(
+        "attention",
+        attended,
+        reference_attended,
+        takes={
+            "k": per_slot(1, 1),
+            "v": per_slot(1, 2),
+            "scale": weight(fraction=True),
+            "slopes": weight(WIDTH, fraction=True),
+        },
+        floats=True,
+        **FLAT,
+    ),
     Op(
         "knn",
-        nearest,
-        lambda s: reference_knn(matrix(s), matrix(s)[::-1], 1, metric="dot")[0],
+        lambda r, points: js.knn(features(r), points, 1, metric="dot").values,
+        lambda s, points: reference_knn(matrix(s), points, 1, metric="dot")[0],
         jnp.mean,
+        {"points": per_slot(WIDTH)},
         **FLAT,
     ),
     Op(
         "matmul",
-        own_matrices,
-        lambda s: matrix(s) @ (matrix(s)[-1:].sum(0)[:, None] * weights(1, 2)),
+        lambda r, w: js.matmul(features(r), w),
+        lambda s, w: matrix(s) @ w,
+        takes={"w": per_sequence(WIDTH, 2)},
         floats=True,
         **FLAT,
     ),
-    Op("gram", lambda r: js.gram(features(r)), lambda s: matrix(s).T @ matrix(s), **FLAT),
-    Op("Ragged map", lambda r: r.map(squash), lambda s: np.log(1 + s * s), floats=True),
+    Op(
+        "gram",
+        lambda r, b: js.gram(features(r), b),
+        lambda s, b: matrix(s).T @ b,
+        takes={"b": per_slot(3)},
+        **FLAT,
+    ),
+    Op(
+        "Ragged map",
+        lambda r, gain: r.map(lambda v: jnp.log(1 + v * v) * gain),
+        lambda s, gain: np.log(1 + s * s) * gain,
+        takes={"gain": weight()},
+        floats=True,
+    ),
     Op(
         "map",
-        lambda r: js.map(lambda a, b: {"y": a / (2 + jnp.cos(b))}, r, r)["y"],
-        lambda s: s / (2 + np.cos(s)),
+        lambda r, other: js.map(lambda a, b: {"y": a / (2 + jnp.cos(b))}, r, other)["y"],
+        lambda s, other: s / (2 + np.cos(other)),
+        takes={"other": per_slot(ROW)},
         floats=True,
     ),
     Op(
         "Ragged divide",
-        lambda r: 1 / (r * r + 1),
-        lambda s: 1 / (s * s + 1),
+        lambda r, top: top / (r * r + 1),
+        lambda s, top: top / (s * s + 1),
+        takes={"top": weight(ROW)},
         floats=True,
-        single=False,
     ),
     Op(
         "Ragged matmul",
-        lambda r: features(r) @ weights(width(r.flat_values), 2, like=r),
-        lambda s: matrix(s) @ weights(width(s), 2),
+        lambda r, w: features(r) @ w,
+        lambda s, w: matrix(s) @ w,
+        takes={"w": weight(WIDTH, 2)},
         floats=True,
     ),
     Op(
         "from_lengths",
         lambda r: js.last(js.from_lengths(r.values, r.lengths)),
-        pooled(lambda s, axis: s[-1]),
+        pooled(lambda s, axis: s[-1], 0),
         **FLAT,
     ),
     Op(
         "from_segment_ids",
-        lambda r: js.reverse(js.from_segment_ids(r.values, r.segment_ids, len(r))),
+        lambda r: js.reverse(js.from_segment_ids(r.values, r.segment_ids, len(r), drop=True)),
         lambda s: s[::-1],
         **FLAT,
     ),
     Op("group_by", regrouped, lambda s: s[::-1], **FLAT),
-    Op("to_padded", lambda r: js.to_padded(r, T), pad, nests=False, padded=True),
+    Op("to_padded", lambda r, fill: js.to_padded(r, T, fill=fill), pad, takes=FILL, **DENSE),
     Op(
         "from_padded", lambda r: js.from_padded(js.to_padded(r, T), r.lengths), lambda s: s, **DENSE
     ),
@@ -591,21 +610,26 @@ OPS = [
     ),
     Op(
         "gather",
-        on_padded(lambda x, n: js.gather(x, [n - 1, 0], run=2, fill=0)),
-        lambda s: pad(s, 1, T)[[len(s), len(s) + 1, 1, 2]],
+        on_padded(lambda x, n, fill: js.gather(x, [n - 1, 0], run=2, fill=fill)),
+        lambda s, fill: pad(pad(s), 1, 1, fill)[[len(s), len(s) + 1, 1, 2]],
+        takes={"fill": weight()},
         **DENSE,
     ),
     *map(spread, ["set", "add", "max"]),
     Op(
         "crop",
-        on_padded(lambda x, n: js.crop(x, [n - 2, 0][: x.ndim], (3, *x.shape[1:]), fill=0)),
-        lambda s: pad(s, 2, T)[len(s) : len(s) + 3],
+        on_padded(
+            lambda x, n, fill: js.crop(x, [n - 2, 0][: x.ndim], (3, *x.shape[1:]), fill=fill)
+        ),
+        lambda s, fill: pad(pad(s), 2, 1, fill)[len(s) : len(s) + 3],
+        takes={"fill": weight()},
         **DENSE,
     ),
     Op(
         "paste",
-        on_padded(lambda x, n: js.paste(x, x[:2], [n, 0][: x.ndim])),
-        lambda s: written(s, slice(len(s), len(s) + 2), pad(s)[:2]),
+        on_padded(lambda x, n, block: js.paste(x, block, [n, 0][: x.ndim])),
+        lambda s, block: written(s, slice(len(s), len(s) + 2), block),
+        takes={"block": weight(2, ROW)},
         **DENSE,
     ),
     Op(
@@ -617,7 +641,8 @@ OPS = [
     Op(
         "strided_copy",
         on_padded(strided_copy),
-        lambda s: written(s, [len(s) // 2, len(s) // 2 + 2], pad(s)[:2]),
+        lambda s, block: written(s, [len(s) // 2, len(s) // 2 + 2], block),
+        takes={"block": weight(2, ROW)},
         **DENSE,
     ),
     Op(
@@ -626,38 +651,57 @@ OPS = [
         lambda s: sort(pad(s), True)[:2],
         **DENSE,
     ),
-    Op("gru_cell", *one_step(js.gru_cell, gru_params), floats=True, **FLAT),
     Op(
-        "lstm_cell",
-        *one_step(lambda p, h, x: js.lstm_cell(p, (h, h), x)[0], lstm_params),
+        "gru_cell",
+        lambda r, h, **w: js.gru_cell(gru_params(w), h, matrix(js.last(r))),
+        lambda s, h, **w: reference_step(gru_params(w), (h, None), last_row(s))[0],
+        takes=GRU,
         floats=True,
         **FLAT,
     ),
-    Op("scan", run_decay, decayed, floats=True, **FLAT),
+    Op(
+        "lstm_cell",
+        lambda r, h, c, **w: js.lstm_cell(lstm_params(w), (h, c), matrix(js.last(r)))[0],
+        lambda s, h, c, **w: reference_step(lstm_params(w), (h, c), last_row(s))[0],
+        takes=LSTM,
+        floats=True,
+        **FLAT,
+    ),
+    Op(
+        "scan",
+        run_decay,
+        decayed,
+        takes={"init": per_sequence(ROW), "rate": weight(fraction=True)},
+        floats=True,
+        **FLAT,
+    ),
     Op(
         "gru",
-        lambda r: js.gru(gru_params(r.values), features(r), reverse=True)[1],
-        lambda s: reference_layer(gru_params(s), matrix(s), True)[1],
+        lambda r, h, **w: js.gru(gru_params(w), features(r), state=h, reverse=True)[1],
+        lambda s, h, **w: reference_layer(gru_params(w), matrix(s), True, h)[1],
+        takes=GRU,
         **RECURRENT,
     ),
     Op(
         "lstm",
-        lambda r: js.lstm(lstm_params(r.values), features(r))[0][0],
-        lambda s: reference_layer(lstm_params(s), matrix(s))[0],
+        lambda r, h, c, **w: js.lstm(lstm_params(w), features(r), state=(h, c))[0][0],
+        lambda s, h, c, **w: reference_layer(lstm_params(w), matrix(s), h=h, c=c)[0],
+        takes=LSTM,
         **RECURRENT,
     ),
     Op(
         "rnn",
-        lambda r: js.rnn(stacked(r.values), features(r))[1],
-        lambda s: np.hstack(
-            [reference_layer(p, matrix(s), i)[1] for i, p in enumerate(stacked(s)[0])]
+        lambda r, h, **w: js.rnn(stacked(w), features(r), state=h.swapaxes(0, 1))[1],
+        lambda s, h, **w: np.hstack(
+            [reference_layer(p, matrix(s), i, h[i])[1] for i, p in enumerate(stacked(w)[0])]
         ),
+        takes=GRU | {"h": per_sequence(2, 2)},
         **RECURRENT,
     ),
 ]
 
 # They cover a GPU's own kernels, for segment ids and for sorting, and the portable forms that a TPU
-# replaces. `make test` leaves none of their rules to `make test-exhaustive`.
+# replaces. So these go through every rule on the kernels of every platform.
 BASIC = ["sum", "softmax", "cumsum", "slice", "top_k", "embedding_bag mean", "scan"]
 
 HOST = "runs on the host, outside the rules on tracing; see test_batches and test_converters"

@@ -17,6 +17,7 @@ import jaxseq as js
 from examples import data_parallel, recommender, speaker_id, transcribe
 from tests.contracts import test_rules as rules
 from tests.reference import migration
+from tests.selection import needs_of
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -33,6 +34,8 @@ def run_samples(page):
     text, names = page.read_text(), {"__name__": "sample"}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for language, code in re.findall(r"```(python|pycon)\n(.*?)```", text, re.DOTALL):
+        for module in needs_of(code):  # The samples before this one have run.
+            pytest.importorskip(module, exc_type=ImportError)
         if language == "python":
             exec(code, names)
         else:
@@ -42,7 +45,14 @@ def run_samples(page):
     return names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.needs()] * bool(needs_of(page.read_text())))
+        for page in PAGES
+    ],
+    ids=lambda page: page.name,
+)
 def test_samples_run(page):
     assert len(run_samples(page)) > 2
 
@@ -51,17 +61,20 @@ def test_the_worked_example_of_a_new_op_keeps_the_rules():
     names = run_samples(ROOT / "docs/contributing.md")
     rules.test_rule_1_derivatives_match_finite_differences(names["line"])
     rules.test_rule_3_the_tail_is_inert(names["line"], ())
-    rules.test_rule_5_empty_is_ordinary(names["line"], [], 3)
+    rules.test_rule_5_zero_sizes_are_ordinary(names["line"], [], 3)
     rules.test_rule_7_invalid_input_is_never_hidden(names["line"])
     assert names["roll"](js.from_list([[1, 2, 3], [4, 5]]), 1).tolist() == [[3, 1, 2], [5, 4]]
 
 
 def test_every_call_in_the_migration_tables_runs():
-    cells = [line.split("|")[2] for line in migration.PAGE.splitlines() if line.startswith("| ")]
-    calls, names = re.findall(r"`((?:js|jnp|r)\..*?)`", " ".join(cells)), migration.names()
-    assert len(calls) > 60
-    for call in calls:
-        eval(call, names)
+    rows = re.findall(r"^\| (?!---).*\n(?!\| ---)", migration.PAGE, re.MULTILINE)
+    names = migration.names()
+    assert len(rows) > 60
+    for row in rows:
+        calls = re.findall(r"`(.*?)`", row.split("|")[2])
+        assert calls, row
+        for call in calls:
+            eval(call, names)
 
 
 @pytest.mark.parametrize("section", migration.COMPARED)
@@ -110,6 +123,23 @@ def test_audio_is_read_at_any_rate_or_refused_by_name(tmp_path):
     for name, cause in [("b.wav", "Format not recognised"), ("c.wav", "No such file")]:
         with pytest.raises(SystemExit, match=f"Cannot read .*{name}: {cause}"):
             transcribe.main([str(tmp_path / name)])
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("config.json", {"hidden_act": "relu"}, "hidden_act='relu'"),
+        ("config.json", {"feat_extract_activation": "relu"}, "feat_extract_activation"),
+        ("preprocessor_config.json", {"sampling_rate": 8000}, "sampling_rate=8000"),
+        ("processor_config.json", {"feature_extractor": {"do_normalize": False}}, "do_normalize"),
+    ],
+)
+def test_a_speech_model_that_is_built_otherwise_is_refused(tmp_path, file, settings, message):
+    for name in transcribe.FILES:
+        (tmp_path / name).write_text("{}")
+    (tmp_path / file).write_text(json.dumps(settings))
+    with pytest.raises(SystemExit, match=message):
+        transcribe.Model(tmp_path)
 
 
 def test_word_errors_ignore_case_and_punctuation():

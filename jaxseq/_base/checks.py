@@ -128,16 +128,14 @@ def per_level(capacity: Any, depth: int) -> list[Any]:
     return given
 
 
-def check_range(
-    index: Array | np.ndarray, stop: int, name: str, fix: str, error: type[Exception] = IndexError
-) -> None:
-    """Raises unless a concrete `index` lies in `[0, stop)`."""
+def check_range(index: Array | np.ndarray, stop: int, name: str, fix: str) -> None:
+    """Raises `IndexError` unless a concrete `index` lies in `[0, stop)`."""
     host = concrete(index)
     if host is None or not np.count_nonzero((host < 0) | (host >= stop)):
         return
     outside = host[(host < 0) | (host >= stop)].flat[0]
-    wraps = " Negative indices do not wrap." if outside < 0 and error is IndexError else ""
-    raise error(f"{name} holds {outside}, out of the range [0, {max(stop, 0)}).{wraps} {fix}")
+    wraps = " Negative indices do not wrap." if outside < 0 else ""
+    raise IndexError(f"{name} holds {outside}, out of the range [0, {max(stop, 0)}).{wraps} {fix}")
 
 
 def check_counts(counts: np.ndarray, name: str) -> None:

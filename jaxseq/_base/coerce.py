@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxseq._base import dtypes
 from jaxseq._base.checks import MAX_SIZE, as_int32, check_counts, check_size, concrete
 from jaxseq._base.host_arrays import as_numpy, integers_among, leaf_types
-from jaxseq._base.narrowing import cast_exactly, warn_if_blurred
+from jaxseq._base.narrowing import cast_exactly, check_rounding
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
 """An array, or anything that NumPy turns into one."""
@@ -43,7 +43,7 @@ def as_array(x: Any, name: str) -> Array:
     array = as_numpy(x, name)
     kept = cast_exactly(array, dtypes.canonical(array.dtype), name)
     if kept is not array or type(x) is not np.ndarray:
-        warn_if_blurred([*integers_among([x], kept), array], kept.dtype, name)
+        check_rounding([*integers_among([x], kept), array], kept.dtype, name)
     return _as_operand(kept.copy() if kept is array else kept)
 
 

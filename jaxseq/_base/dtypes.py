@@ -46,7 +46,11 @@ def of_mean(dtype: np.dtype) -> np.dtype:
 def accumulator(dtype: Any) -> np.dtype:
     """float32 for half precision; any other dtype is its own accumulator."""
     dtype = np.dtype(dtype)
-    return np.dtype(np.float32) if is_inexact(dtype) and dtype.itemsize < 4 else dtype
+    return np.dtype(np.float32) if is_half(dtype) else dtype
+
+
+def is_half(dtype: Any) -> bool:
+    return is_inexact(dtype) and dtype.itemsize < 4
 
 
 def widen(x: Array) -> Array:
@@ -60,8 +64,11 @@ def as_float(x: Array) -> Array:
 
 
 def missing(dtype: Any) -> np.ndarray:
-    """What an out-of-range read gives: NaN, or 0 where there is none."""
-    return np.asarray(np.nan if is_inexact(dtype) else 0, dtype)
+    """What a bad read gives, as in `jnp`'s fill mode: NaN, or an integer that is no valid index."""
+    if is_inexact(dtype):
+        return np.asarray(np.nan, dtype)
+    lowest, highest = limits(dtype)
+    return np.asarray(lowest or highest, dtype)
 
 
 def limits(dtype: Any) -> tuple[Any, Any]:

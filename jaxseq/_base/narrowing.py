@@ -1,4 +1,4 @@
-"""Casting host data to a dtype that JAX keeps, and saying so when that costs something."""
+"""Casting host data to a dtype that JAX keeps, with nothing that matters lost on the way."""
 
 import inspect
 import warnings
@@ -11,6 +11,8 @@ import numpy as np
 from jaxseq._base import dtypes
 
 _LARGE = 2.0**24  # From here on float32 cannot tell whole numbers apart.
+_GAP_ERROR = 0.01  # How much rounding may change the gap between two large neighbours.
+_CHANCE = 1e-3  # Among scattered floats, far fewer neighbours than this are close by chance.
 
 
 def warn(message: str) -> None:
@@ -50,49 +52,63 @@ def cast_exactly(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
     return result
 
 
-def _rounded(integers: np.ndarray, dtype: np.dtype) -> str:
+def _rounded_integer(integers: np.ndarray, dtype: np.dtype) -> str:
     with np.errstate(all="ignore"):
         result = integers.astype(dtype).real.astype(np.float64)
         changed = result.astype(integers.dtype) != integers
     if not changed.any():
         return ""
-    return (
-        f"holds the integer {integers[changed][0]}, which {dtype} rounds to "
-        f"{result[changed][0]:.0f}. Keep integers apart from floats, subtract an origin, or use a "
-        "wider dtype (64 bits need jax_enable_x64)."
-    )
+    return f"the integer {integers[changed][0]}, which {dtype} rounds to {result[changed][0]:.0f}"
 
 
-def _merged(floats: np.ndarray, dtype: np.dtype) -> str:
-    """Looks for the readings of a clock, which lie close together, and for ids, which are whole.
+def _changed_gap(floats: np.ndarray, dtype: np.dtype) -> str:
+    """Looks for times and ids, whose differences matter, among the large values.
 
-    Among enough other large floats some will merge as well, and nobody minds.
+    Any large sample of floats has a few that are close. So a rare changed gap counts only where
+    all values lie together, as the readings of a clock do, or are whole, as ids are.
     """
-    large = floats[(floats >= _LARGE) | (floats <= -_LARGE)]
-    if len(large) < 2 or len(large := np.unique(large[np.isfinite(large)])) < 2:
+    is_large = (floats >= _LARGE) | (floats <= -_LARGE)
+    if np.count_nonzero(is_large) < 2:
         return ""
-    are_close = large[-1] - large[0] <= np.abs(large).max() * 0.75
-    are_whole = np.abs(large).max() < 2.0**53 and not (large % 1).any()
-    narrow = large.astype(dtype)
-    (merged,) = np.nonzero(narrow[1:] == narrow[:-1])
-    if not len(merged) or not (are_close or are_whole):
+    is_large &= np.isfinite(floats)
+    by_rows, by_columns = floats[is_large], floats.T[is_large.T]
+    if len(distinct := np.unique(by_rows)) < 2:
         return ""
-    first, second = large[merged[0] :][:2]
-    return (
-        f"holds {first} and {second}, which are one number in {dtype}. Subtract an origin first, "
-        "or keep float64 with jax_enable_x64."
-    )
+    largest = np.abs(distinct).max()
+    are_close = distinct[-1] - distinct[0] <= largest * 0.75
+    all_count = are_close or (largest < 2.0**53 and not (distinct % 1).any())
+
+    def gaps(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.diff(x), np.diff(x.astype(dtype).astype(np.float64))
+
+    for neighbours in (by_rows, by_columns):
+        before, after = gaps(neighbours)
+        changed = np.abs(after - before) > _GAP_ERROR * np.abs(before)
+        if changed.mean() > (0 if all_count else _CHANCE):
+            at = changed.argmax()
+            return (
+                f"{neighbours[at]} and {neighbours[at + 1]}, whose gap of {abs(before[at]):g} is "
+                f"{abs(after[at]):g} in {dtype}"
+            )
+    if all_count and (merged := gaps(distinct)[1] == 0).any():
+        at = merged.argmax()
+        return f"{distinct[at]} and {distinct[at + 1]}, which are one number in {dtype}"
+    return ""
 
 
-def warn_if_blurred(parts: Iterable[np.ndarray], dtype: np.dtype, name: str) -> bool:
-    """Warns once if casting to `dtype` rounds an integer or merges large values. Says if it did."""
+def check_rounding(parts: Iterable[np.ndarray], dtype: np.dtype, name: str) -> None:
+    """Refuses a cast to `dtype` that rounds an integer, or changes the gaps of large values."""
     if not dtypes.is_inexact(dtype):
-        return False
+        return
     changing = [part for part in parts if part.dtype != dtype and part.size]
-    losses = [_rounded(part, dtype) for part in changing if part.dtype.kind in "iu"]
-    doubles = [part.ravel() for part in changing if part.dtype == np.float64]
+    losses = [_rounded_integer(part, dtype) for part in changing if part.dtype.kind in "iu"]
+    doubles = [np.atleast_1d(part) for part in changing if part.dtype == np.float64]
     if doubles and jnp.issubdtype(dtype, jnp.floating):
-        losses.append(_merged(np.concatenate(doubles), dtype))
+        whole = np.concatenate(doubles) if len(doubles) > 1 else doubles[0]
+        losses.append(_changed_gap(whole, dtype))
     if loss := next(filter(None, losses), None):
-        warn(f"{name} {loss}")
-    return bool(loss)
+        raise ValueError(
+            f"{name} holds {loss}. Subtract an origin first, keep times and ids as integers, or "
+            "turn on jax_enable_x64. To accept the rounding, pass dtype= where there is one, or "
+            f"cast first, as in np.asarray(x, np.{dtype})."
+        )

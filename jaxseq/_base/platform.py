@@ -138,8 +138,14 @@ class _Choice:
     forced: str | None
 
     def run(self, *leaves: Array, platform: str = "portable", partitioned: bool = False) -> Any:
+        form = _choose(dict(self.forms), self.forced or platform, partitioned)
         with jax.enable_x64(self.x64), _forced(self.forced):
-            return _choose(dict(self.forms), self.forced or platform, partitioned)(*leaves)
+            return _traced_once(form)(*leaves)
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced_once(form: _Form) -> _Form:
+    return jax.jit(lambda *leaves: form(*leaves), inline=True)
 
 
 def _when_lowered(forms: Mapping[str, _Form], operands: Any, options: Any) -> Any:
@@ -166,9 +172,11 @@ def _bind(choice: _Choice, leaves: Sequence[Array]) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _result_shapes(choice: _Choice, operands: Any) -> tuple[Any, Any]:
+    """By the form that is likely to be lowered, which then needs no second trace."""
     shapes = [jax.ShapeDtypeStruct(*x) for x in operands]
+    run = functools.partial(choice.run, platform=jax.default_backend())
     with jax.sharding.use_abstract_mesh(_NO_MESH):
-        results, tree = jax.tree.flatten(jax.eval_shape(lambda *x: choice.run(*x), *shapes))
+        results, tree = jax.tree.flatten(jax.eval_shape(run, *shapes))
     return tuple((x.shape, x.dtype) for x in results), tree
 
 

@@ -91,6 +91,16 @@ class custom_jvp(Generic[Arguments, Tree]):
         return fn(*vary_like(operands))
 
 
+def transpose(fn: Callable[[Array], Array], like: Any, cotangent: Array) -> Array:
+    """`jax.linear_transpose(fn, like)(cotangent)` for this device alone.
+
+    Under `shard_map`, an input that does not vary would get the sum over all devices.
+    """
+    x = vary_like(jnp.zeros(like.shape, like.dtype), cotangent)
+    result: Array = jax.linear_transpose(fn, x)(cotangent)[0]
+    return result
+
+
 def sharded_by_xla(fn: Callable[..., Tree], operands: Sequence[Any], spec: Sequence[Any]) -> Tree:
     """`fn(*operands)`, where XLA shards over explicit mesh axes too. Its results get `spec`.
 

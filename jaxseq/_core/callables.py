@@ -18,6 +18,7 @@ from jax.extend import core
 
 from jaxseq._base.indexing import take_rows
 from jaxseq._base.transforms import Tree, vary_like, varying_axes
+from jaxseq._core import replay
 from jaxseq._core.fingerprint import fingerprint, order_of
 
 Retype = Callable[[Any], Any]
@@ -40,7 +41,11 @@ class Program:
     code: _Code
 
     def __call__(self, *args: Any) -> Any:
-        outputs = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.weights, *jax.tree.leaves(args))
+        jaxpr, leaves = self.code.jaxpr, jax.tree.leaves(args)
+        if any(map(replay.has_half_lookup, jaxpr.eqns)):
+            outputs = replay.with_wide_lookups(jaxpr, self.weights, leaves)
+        else:
+            outputs = jax.core.eval_jaxpr(jaxpr, [], *self.weights, *leaves)
         return jax.tree.unflatten(self.code.out_tree, outputs)
 
     @property

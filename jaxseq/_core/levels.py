@@ -94,7 +94,8 @@ def common_levels(
     if sizes[0] != sizes[1] or capacities[0] != capacities[1]:
         raise ValueError(
             f"{names} must have equal offsets and capacity, got {sizes[0]} sequences in "
-            f"{capacities[0]} slots and {sizes[1]} sequences in {capacities[1]} slots."
+            f"{capacities[0]} slots and {sizes[1]} sequences in {capacities[1]} slots. If their "
+            "lengths are equal, give one the sizes of the other with resize."
         )
     levels, limits = [], offset_math.capacities(first, capacities[0])
     for mine, theirs, capacity in zip(first, second, limits, strict=True):

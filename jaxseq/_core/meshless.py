@@ -14,7 +14,7 @@ from jax.extend import core
 
 from jaxseq._base import dtypes
 from jaxseq._base.transforms import custom_jvp
-from jaxseq._core import callables, fingerprint
+from jaxseq._core import callables, fingerprint, replay
 from jaxseq._core.callables import Program
 
 
@@ -44,7 +44,7 @@ def _with_rule(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
     return call(*operands)
 
 
-def _equation(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
+def _equation(mesh: Any, eqn: core.JaxprEqn, operands: Sequence[Any]) -> Any:
     primitive = eqn.primitive
     if primitive.name == "pvary":
         return operands
@@ -60,21 +60,11 @@ def _equation(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
             "custom_vjp function. Apply that function to the weights first, or use custom_jvp."
         )
     params = {name: _param(x, mesh) for name, x in eqn.params.items()}
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+    return replay.bind(primitive, operands, params)
 
 
 def _replay(jaxpr: Any, mesh: Any, *args: Any) -> list[Any]:
-    inputs = *jaxpr.constvars, *jaxpr.invars
-    values = dict(zip(inputs, (*getattr(jaxpr, "consts", ()), *args), strict=True))
-
-    def read(x: Any) -> Any:
-        return x.val if isinstance(x, core.Literal) else values[x]
-
-    for eqn in jaxpr.eqns:
-        results = _equation(eqn, mesh, list(map(read, eqn.invars)))
-        values.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return replay.replay(jaxpr, functools.partial(_equation, mesh), *args)
 
 
 def meshless(program: Program, args: Sequence[Any]) -> Program:
@@ -83,11 +73,11 @@ def meshless(program: Program, args: Sequence[Any]) -> Program:
     if mesh.empty:
         return program
 
-    def replay(*leaves: Any) -> Any:
+    def run(*leaves: Any) -> Any:
         return _replay(program.code.jaxpr, mesh, *leaves)[0]
 
     types = [_plain(jax.typeof(x)) for x in (*program.weights, *args)]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        again = jax.make_jaxpr(replay)(*types)
+        again = jax.make_jaxpr(run)(*types)
     code = dataclasses.replace(program.code, jaxpr=callables.opened(again))
     return Program([*again.consts, *program.weights], code)

@@ -27,7 +27,8 @@ def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged[Any]]:
     """For a kernel that returns `[N, ...]` arrays: they get the offsets of the input."""
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
-        return kernel(values, offsets.innermost(levels), *args, **static)
+        result = kernel(values, offsets.innermost(levels), *args, **static)
+        return validity.mark_slots(result, levels)
 
     compiled = _compile(run, kernel)
 
@@ -59,6 +60,7 @@ def resizing(kernel: Callable[..., tuple[Any, Array]]) -> Callable[..., Ragged[A
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
         result, cuts = kernel(values, offsets.innermost(levels), *args, **static)
         cuts = validity.inherit(cuts, row_count(result), levels[-1], row_count(values))
-        return nest_each(result, (*levels[:-1], cuts))
+        levels = (*levels[:-1], cuts)
+        return nest_each(validity.mark_slots(result, levels), levels)
 
     return _compile(run, kernel)

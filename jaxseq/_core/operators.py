@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._core import slotwise
+from jaxseq._kernels import order
 from jaxseq._kernels.offsets import Levels
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
@@ -35,6 +37,21 @@ def _power(exponent: int) -> Callable[[Array], Array]:
 @functools.cache
 def _constant(answer: bool) -> Callable[[Array], Array]:
     return lambda x: jnp.full(x.shape, answer)
+
+
+@functools.cache
+def _exactly(compare: Callable[[Array, int], Array]) -> Callable[[Array, Array], Array]:
+    return lambda a, b: compare(order.difference(a, b), 0)
+
+
+def _as_threshold(number: float, compare: Any, is_left: bool) -> float:
+    """An int that compares with integers as `number` does, or NaN if none may equal it."""
+    if not math.isfinite(number):
+        return float(number)
+    if compare in (operator.eq, operator.ne):
+        return int(number) if number.is_integer() else math.nan
+    rounds_up = (compare in (operator.lt, operator.ge)) != is_left
+    return math.ceil(number) if rounds_up else math.floor(number)
 
 
 def check_rows(op: Any, operands: Sequence[Any], ragged: tuple[bool, ...]) -> None:
@@ -71,6 +88,8 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels
     if not all(ragged):
         at = ragged.index(False)
         other = operands[at]
+        if op in _COMPARISONS and isinstance(other, float) and values.dtype.kind in "iu":
+            other = _as_threshold(other, op, at == 0)
         if type(other) is int and op is operator.pow and at == 1:
             # A static exponent is exact, and smooth at zero and negative bases.
             power = _power(checks.as_int32(other, "The exponent"))
@@ -87,4 +106,6 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels
     check_rows(op, operands, ragged)
     if op is operator.matmul:
         return slotwise.matmul(ragged, operands, levels)
+    if op in _COMPARISONS and order.is_mixed(*map(jnp.result_type, operands)):
+        op = _exactly(op)
     return slotwise.elementwise(op, ragged, operands, levels)

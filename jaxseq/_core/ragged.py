@@ -31,6 +31,7 @@ from jaxseq._base.transforms import PyTree, jit
 from jaxseq._core import display, host_indexing, operators, slotwise, subscripts
 from jaxseq._core import levels as level_checks
 from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import validity
 from jaxseq._kernels.offsets import Levels
 
 # The type of `values`: an array, or for nested data a `Ragged`. Python 3.11 has no defaults for
@@ -218,9 +219,10 @@ class Ragged(Generic[V]):
     def map(self, fn: Callable[[Array], PyTree]) -> PyTree:
         """Applies a pure `fn`, which treats slots independently, to the `[N, ...]` values.
 
-        A dense layer, `log` and LayerNorm qualify; BatchNorm does not. This batch's tail cannot
-        put NaN into any gradient, not even that of the weights which `fn` closes over. The tail
-        of another batch that `fn` closes over can: pass that one too, as in `map(fn, a, b)`.
+        A dense layer, `log` and LayerNorm qualify. A function that mixes slots, as BatchNorm and
+        attention do, is refused. This batch's tail cannot put NaN into any gradient, not even that
+        of the weights which `fn` closes over. The tail of another batch that `fn` closes over can:
+        pass that one too, as in `map(fn, a, b)`.
 
         Example:
             >>> js.from_list([[1.0, 4.0], [9.0]], capacity=4).map(jnp.sqrt)
@@ -302,7 +304,11 @@ class Ragged(Generic[V]):
         raise TypeError("A Ragged has no truth value. Use any(r), all(r) or len(r).")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A Ragged is not an array. Use r.values, to_padded(r) or to_list(r).")
+        raise TypeError(
+            "A Ragged is not an array. For all its elements, without the tail, use "
+            "r.values[r.mask] (js.flatten it first if it is nested); for the sequences, to_list(r) "
+            "or to_padded(r); for a result for each, js.mean(r) and the like."
+        )
 
     __hash__ = None  # type: ignore[assignment]  # `object` declares a method.
     __array_ufunc__ = None  # Makes NumPy arrays defer to the reflected operators.
@@ -352,6 +358,11 @@ def nest(values: Any, levels: Levels) -> Ragged[Any]:
 def nest_each(tree: PyTree, levels: Levels) -> PyTree:
     """`nest` for every leaf."""
     return jax.tree.map(lambda x: nest(x, levels), tree)
+
+
+def nest_result(values: Array, levels: Levels) -> Ragged[Any]:
+    """`nest` for what a compiled op has computed: if it is invalid, its values show it."""
+    return nest(validity.mark_slots(values, levels), levels)
 
 
 def as_values(values: Any) -> Array | Ragged[Any]:

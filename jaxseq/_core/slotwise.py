@@ -12,10 +12,29 @@ from jax import Array, lax
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import per_row, where_rows
 from jaxseq._base.transforms import PyTree, jit, varying_axes
-from jaxseq._core import callables
+from jaxseq._core import callables, dataflow
 from jaxseq._core.callables import Program
-from jaxseq._kernels import offsets
+from jaxseq._kernels import offsets, validity
 from jaxseq._kernels.offsets import Levels
+
+_INSTEAD = {
+    "product": "Within each sequence use js.attention, js.gram or js.matmul.",
+    "sort": "Within each sequence use js.sort, js.argsort, js.top_k or js.quantile.",
+    "scan": "Within each sequence use js.cumsum, js.associative_scan or js.scan.",
+    "convolution": "Within each sequence use js.conv1d.",
+    "sliding reduction": "Within each sequence use js.windows.",
+    "Fourier transform": "Cut frames with js.windows, and transform their own axis.",
+    "reduction": (
+        "Within each sequence use js.softmax, or js.sum, js.mean, js.max and the like with "
+        "js.broadcast. For BatchNorm take the statistics outside, with where=r.mask[:, None]. To "
+        "reduce the features of each slot, pass axis=-1."
+    ),
+    "reversal or shift": (
+        "Within each sequence use js.reverse, js.shift, js.windows or js.associative_scan, or "
+        "js.first with js.broadcast."
+    ),
+}
+"""For each way of mixing slots, what to use. Of several, the first here is reported."""
 
 
 def fill_tail(x: Array, used: Array) -> Array:
@@ -45,11 +64,28 @@ def freeze_if_unused(program: Program, used: Array) -> Program:
     return cast(Program, jax.tree.map(gate, program))
 
 
+def _refuse_mixing(program: Program, xs: Sequence[Array]) -> None:
+    """Raises if the trace shows that a slot's result depends on another slot."""
+    own = dataflow.Rows("slots")
+    inputs = [*([] for _ in program.weights), *([own] for _ in xs)]
+    facts = set().union(*dataflow.follow(program.code.jaxpr, inputs, len(xs[0]))) - {own}
+    if not facts:
+        return
+    events = {x.event for x in facts if isinstance(x, dataflow.Mark)}
+    event = next((event for event in _INSTEAD if event in events), "reversal or shift")
+    raise ValueError(
+        f"fn must treat slots independently, but it has a {event} along the slot axis (axis 0), "
+        f"which would mix the sequences with each other and with the tail. {_INSTEAD[event]}"
+    )
+
+
 @jit()
 def _apply(program: Program, xs: Sequence[Array], levels: Levels) -> PyTree:
+    if len(xs[0]) > 1:
+        _refuse_mixing(program, xs)  # Here, so that it runs once for each distinct function.
     used = offsets.used(offsets.innermost(levels), len(xs[0]))
     result = freeze_if_unused(program, used)(*(fill_tail(x, used) for x in xs))
-    return jax.tree.map(lambda y: where_rows(used, y), result)
+    return validity.mark_slots(jax.tree.map(lambda y: where_rows(used, y), result), levels)
 
 
 def apply(fn: Callable[..., PyTree], xs: Sequence[Array], levels: Levels) -> PyTree:
@@ -90,7 +126,7 @@ def elementwise(
         x = _repeat(x, (capacity, *row))
         return jnp.where(per_row(used, x.ndim), x, lax.full_like(x, 1, shape=()))
 
-    return where_rows(used, op(*(prepare(*pair) for pair in pairs)))
+    return validity.mark_slots(where_rows(used, op(*(prepare(*pair) for pair in pairs))), levels)
 
 
 @jit(0)
@@ -100,4 +136,4 @@ def matmul(ragged: tuple[bool, ...], operands: Sequence[Array], levels: Levels) 
     pairs = zip(operands, ragged, strict=True)
     operands = [where_rows(used, x) if has_slots else x for x, has_slots in pairs]
     axes = [0 if has_slots else None for has_slots in ragged]
-    return where_rows(used, jax.vmap(jnp.matmul, axes)(*operands))
+    return validity.mark_slots(where_rows(used, jax.vmap(jnp.matmul, axes)(*operands)), levels)

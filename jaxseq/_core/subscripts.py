@@ -12,7 +12,7 @@ from jaxseq._core import host_indexing
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.levels import as_mask
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import selection
+from jaxseq._kernels import selection, validity
 from jaxseq._kernels.offsets import Levels
 from jaxseq._kernels.selection import Parts
 
@@ -107,7 +107,10 @@ def _within_each(values: Array, levels: Levels, entry: Any, at: int) -> Parts:
 @jit(2)
 def _in_each_row(values: Array, levels: Levels, entries: tuple[Any, ...]) -> Array:
     picked = values[:, *(slice(*x) if isinstance(x, tuple) else x for x in entries)]
-    return offset_math.without_tail(picked, offset_math.innermost(levels)) if levels else picked
+    if not levels:
+        return picked
+    picked = offset_math.without_tail(picked, offset_math.innermost(levels))
+    return validity.mark_slots(picked, levels)
 
 
 def _trailing(values: Array, levels: Levels, entries: list[Any]) -> Array:

@@ -72,7 +72,7 @@ def in_common_dtype(xs: Sequence[Array], levels: Sequence[Levels], names: Sequen
     known = {name: host for name, host in hosts.items() if host is not None}
     for name, host in known.items():
         narrowing.cast_exactly(host, common, name)
-    narrowing.warn_if_blurred(known.values(), common, " or ".join(known))
+        narrowing.check_rounding([host], common, name)
     return [x.astype(common) for x in xs]
 
 

@@ -1,19 +1,19 @@
 """Apache Arrow list arrays."""
 
-import itertools
 import math
-import sys
-from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxseq._base import checks, host_arrays
+from jaxseq._base import checks
 from jaxseq._core.ragged import Ragged
-from jaxseq._data import host
+from jaxseq._data import host, series
 
 if TYPE_CHECKING:
     import pyarrow
+
+
+_PERIOD = "pandas.period"  # Dates, which are stored as ordinals.
 
 
 def _decoded(pa: Any, array: Any) -> Any:
@@ -33,13 +33,46 @@ def _is_list(pa: Any, kind: Any) -> bool:
     return isinstance(kind, sizes | pa.ListViewType | pa.LargeListViewType)
 
 
+def _extension_of(field: Any) -> str:
+    """The name of an extension type that pyarrow does not know, and so reads as its storage."""
+    name: bytes = (field.metadata or {}).get(b"ARROW:extension:name", b"")
+    return name.decode()
+
+
 def holds_numbers(pa: Any, kind: Any) -> bool:
     """Whether an Arrow type is booleans or numbers, in any number of lists."""
+    if getattr(kind, "extension_name", None) == _PERIOD:
+        return False
+    if hasattr(kind, "value_field") and _extension_of(kind.value_field) == _PERIOD:
+        return False
     for wrapped in ("storage_type", "value_type"):
         if hasattr(kind, wrapped):
             return holds_numbers(pa, getattr(kind, wrapped))
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null
     return any(test(kind) for test in tests)
+
+
+def _no_numbers(name: str, kind: Any, wanted: str = "booleans or numbers") -> TypeError:
+    return TypeError(
+        f"{name} must hold {wanted}, got the type {kind}. Encode it as numbers, or leave it out."
+    )
+
+
+def check_field(field: Any, name: str) -> None:
+    """Refuses a column whose type only its field tells."""
+    if _extension_of(field) == _PERIOD:
+        raise _no_numbers(name, _PERIOD)
+
+
+def validate(array: Any, name: str, full: bool) -> None:
+    pa = host.require("pyarrow", "arrow")
+    try:
+        array.validate(full=full)
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"{name} is a malformed Arrow array: {error}. Some versions of pyarrow make these of "
+            "JSON whose first list starts with null. Upgrade it, or give the reader a schema."
+        ) from error
 
 
 def _tensor_order(pa: Any, kind: Any) -> np.ndarray:
@@ -70,10 +103,8 @@ def as_column(array: Any, name: str, depth: int | None = None, first: int = 0) -
     """
     pa, compute = host.require("pyarrow", "arrow"), host.require("pyarrow.compute", "arrow")
     if not holds_numbers(pa, array.type):
-        raise TypeError(
-            f"{name} must hold {'lists of ' * (depth != 0)}booleans or numbers, got the type "
-            f"{array.type}. Encode it as numbers, or leave it out."
-        )
+        raise _no_numbers(name, array.type, f"{'lists of ' * (depth != 0)}booleans or numbers")
+    validate(array, name, full=True)
     if isinstance(array, pa.ChunkedArray):  # Combining would copy even a lone chunk.
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     lists = []
@@ -116,34 +147,6 @@ def as_column(array: Any, name: str, depth: int | None = None, first: int = 0) -
     return host.Column(values.reshape(len([*lists, array][depth]), *row), offsets[:depth])
 
 
-def is_pandas(x: Any, kind: str) -> bool:
-    pandas = sys.modules.get("pandas")  # Whoever has a frame has imported it.
-    return pandas is not None and isinstance(x, getattr(pandas, kind))
-
-
-def _cells_to_skip(series: Any, name: str) -> np.ndarray:
-    """The missing cells, and the empty ones, as an `np.array([])` would make integers floats."""
-    cells, missing = series.to_numpy(), np.asarray(series.isna())
-    if np.ma.MaskedArray in set(map(type, cells)):
-        for cell in cells:  # pyarrow would drop their masks.
-            host_arrays.refuse_masked(cell, name)
-    skipped = missing | (np.fromiter(map(length_hint, cells, itertools.repeat(1)), int) == 0)
-    return missing if skipped.all() else skipped
-
-
-def from_series(series: Any, name: str) -> Any:
-    """A pandas Series in Arrow. Its own export would turn every NaN into a null."""
-    pa = host.require("pyarrow", "arrow")
-    missing = _cells_to_skip(series, name) if series.dtype == object else None
-    try:
-        return pa.array(series, mask=missing, from_pandas=False)
-    except pa.ArrowException as error:
-        raise TypeError(
-            f"pyarrow cannot convert {name}: {error}. For cells that it does not take, such as 2-D "
-            'arrays, use from_list, or give batches the rows: frame.to_dict("records").'
-        ) from error
-
-
 def from_arrow(a: Any) -> Ragged[Any]:
     """Converts a column of lists: Arrow's, or any with its PyCapsule interface. Runs on the host.
 
@@ -161,8 +164,12 @@ def from_arrow(a: Any) -> Ragged[Any]:
         raise TypeError(
             f"a must be an Arrow array or one column of a table, got {checks.describe(a)}."
         )
-    if not isinstance(a, pa.Array | pa.ChunkedArray):
-        a = from_series(a, "a") if is_pandas(a, "Series") else pa.chunked_array(a)
+    if series.is_instance(a, "pandas", "Series"):
+        a = series.from_pandas(a, "a")
+    elif series.is_instance(a, "polars", "Series"):
+        a = series.from_polars(a, "a")
+    elif not isinstance(a, pa.Array | pa.ChunkedArray):
+        a = pa.chunked_array(a)
     return host.assemble(as_column(a, "a"), "a")
 
 

@@ -15,6 +15,8 @@ from jaxseq._data.rows import Rows
 # While a field has held only empty lists its dtype is unknown, and batches wait. For this many
 # examples at most, so that memory stays bounded.
 _LOOKAHEAD = 10_000
+# If a column's type shows that any guess would be wrong, they wait while they take this many bytes.
+_LOOKAHEAD_BYTES = 2**28
 
 
 class _Table(Protocol):
@@ -73,11 +75,18 @@ def _pack(examples: Any, ragged: list[Field], batch: int, shards: int | None) ->
             yield from _padded(source, plan, first, batch, shards)
         waiting.clear()
 
+    def should_wait(field: Field) -> bool:
+        if field.dtype is not None:
+            return False
+        if field.awaits_shape and isinstance(source, tables.Tables):
+            return source.bytes_read <= _LOOKAHEAD_BYTES
+        return count <= _LOOKAHEAD
+
     count = 0
     for plan in source.plans(batch, shards or 1):
         waiting.append((plan, count))
         count += len(plan)
-        if count > _LOOKAHEAD or all(field.dtype is not None for field in ragged):
+        if not any(map(should_wait, ragged)):
             yield from release()
     yield from release()
 

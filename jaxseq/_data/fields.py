@@ -23,8 +23,8 @@ class Field:
         self.dtype: np.dtype | None = None  # Unknown while there have only been empty lists.
         self.row: tuple[int, ...] = ()
         self.guess = np.dtype(np.float32), self.row  # What those suggest.
+        self.awaits_shape = False  # A column's type has trailing axes, but not their sizes.
         self.is_final = False  # Once a batch has gone out.
-        self.has_warned = False
 
     def label(self, index: int) -> str:
         return f"Field {self.name!r} of example {index}"
@@ -67,7 +67,7 @@ class Field:
                     name = self.label(indices[_outermost(slot, levels)])
                     narrowing.cast_exactly(np.asarray(row), self.dtype, name)
                 raise
-        self.warn_if_blurred(parts, done[0].dtype)
+        self.check_rounding(parts, done[0].dtype)
         return done[1] if len(done) == 2 else np.concatenate(done)
 
     def pack(
@@ -84,9 +84,8 @@ class Field:
             padded[i, : end - start] = values[start:end]
         return [*stacks, padded]
 
-    def warn_if_blurred(self, parts: Sequence[np.ndarray], dtype: np.dtype) -> None:
-        if not self.has_warned:
-            self.has_warned = narrowing.warn_if_blurred(parts, dtype, f"Field {self.name!r}")
+    def check_rounding(self, parts: Sequence[np.ndarray], dtype: np.dtype) -> None:
+        narrowing.check_rounding(parts, dtype, f"Field {self.name!r}")
 
 
 def match_fields(fields: list[Field], names: Collection[Any], index: int) -> None:

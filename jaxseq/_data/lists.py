@@ -33,20 +33,23 @@ def flatten_outer(seqs: Any, levels: int, name: str) -> tuple[list[Any], list[li
     return [[] if is_null_list(x) else x for x in items], lengths
 
 
-def _as_sequence(item: Any, i: int) -> np.ndarray:
+def _as_sequence(item: Any, i: int, name: str) -> np.ndarray:
     try:
-        array = host_arrays.as_numpy(item, f"sequence {i}", "seqs")
+        array = host_arrays.as_numpy(item, f"sequence {i}", name)
     except host_arrays.UnevenError as error:
         raise ValueError(
-            f"The elements of sequence {i} of seqs differ in shape. For nested data pass levels=."
+            f"The elements of sequence {i} of {name} differ in shape. For nested data pass levels=."
         ) from error
     if array.ndim == 0:
-        raise ValueError(f"seqs must be a list of sequences, but item {i} is the scalar {item!r}.")
+        raise ValueError(
+            f"{name} must be a list of sequences, but item {i} is the scalar {item!r}."
+        )
     return array
 
 
-def _join(items: Sequence[Any], dtype: DTypeLike | None) -> tuple[np.ndarray, list[int]]:
-    arrays = [_as_sequence(item, i) for i, item in enumerate(items)]
+def join(items: Sequence[Any], dtype: DTypeLike | None, name: str) -> tuple[np.ndarray, list[int]]:
+    """The flat values of sequences, in `dtype` or else their common one, and their lengths."""
+    arrays = [_as_sequence(item, i, name) for i, item in enumerate(items)]
     # An empty list says nothing about dtype or shape; an empty array does, if nothing else does.
     telling = [i for i, array in enumerate(arrays) if len(array)]
     telling = telling or [i for i, item in enumerate(items) if host_arrays.has_dtype(item)]
@@ -54,16 +57,17 @@ def _join(items: Sequence[Any], dtype: DTypeLike | None) -> tuple[np.ndarray, li
     for i in telling:
         if len(arrays[i]) and arrays[i].shape[1:] != arrays[telling[0]].shape[1:]:
             raise ValueError(
-                f"Sequence {i} of seqs has trailing shape {arrays[i].shape[1:]}, but sequence "
+                f"Sequence {i} of {name} has trailing shape {arrays[i].shape[1:]}, but sequence "
                 f"{telling[0]} has {arrays[telling[0]].shape[1:]}. For nested data pass levels=."
             )
     found = {arrays[i].dtype for i in telling} or {np.dtype(float)}
     target = host.common_dtype(found) if dtype is None else narrowing.as_dtype(dtype)
     parts = [array for array in arrays if len(array)] or [np.zeros((0, *row), target)]
-    checks.check_size(sum(map(len, parts)), "The number of elements in seqs")
+    checks.check_size(sum(map(len, parts)), f"The number of elements in {name}")
     parts = parts if len(found) > 1 else [np.concatenate(parts)]
-    kept = np.concatenate([narrowing.cast_exactly(part, target, "seqs") for part in parts])
-    narrowing.warn_if_blurred([*host_arrays.integers_among(items, kept), *parts], target, "seqs")
+    kept = np.concatenate([narrowing.cast_exactly(part, target, name) for part in parts])
+    if dtype is None or target != np.dtype(dtype):  # Rounding to the dtype asked for is no loss.
+        narrowing.check_rounding([*host_arrays.integers_among(items, kept), *parts], target, name)
     return kept, list(map(len, arrays))
 
 
@@ -112,8 +116,8 @@ def from_list(
         capacity: N; with several levels one number for each, outermost first. Defaults to an
             exact fit. The tail is zero.
         num_sequences: Adds empty sequences up to this number.
-        dtype: Defaults to the common dtype. Values that it cannot hold are refused, and an integer
-            that it rounds gets a warning.
+        dtype: Defaults to the common dtype. Values that it cannot hold are refused. Only a
+            dtype that is given may round integers, or large floats such as times.
         levels: The number of ragged axes, at most 32.
 
     Example:
@@ -125,7 +129,7 @@ def from_list(
     depth = checks.check_levels(checks.as_int(levels, "levels"), "levels")
     checks.as_size(depth, "levels", minimum=1)
     items, outer = flatten_outer(seqs, depth, "seqs")
-    values, inner = _join(items, dtype)
+    values, inner = join(items, dtype, "seqs")
     lengths = [*outer, inner]
     sizes = [checks.fit(len(lengths[0]), num_sequences, "num_sequences", "sequences")]
     for counts, given in zip(lengths, checks.per_level(capacity, depth), strict=True):

@@ -44,7 +44,7 @@ class _Reader:
         if type(value) is list and rows.dtype == np.float64 and self.field.dtype is not None:
             with np.errstate(over="ignore"):
                 kept = rows.astype(self.field.dtype)
-            self.field.warn_if_blurred(host_arrays.integers_among([value], kept), kept.dtype)
+            self.field.check_rounding(host_arrays.integers_among([value], kept), kept.dtype)
         return len(rows), rows.tobytes(), rows.dtype
 
     def plain(self, value: Any, index: int, sizes: list[int]) -> Any:

@@ -38,6 +38,7 @@ class Tables:
         self.held: list[list[Column]] = []  # For each chunk that is not used up, all fields.
         self.used = 0  # Rows of the first of them.
         self.count = 0  # How many examples have been read.
+        self.bytes_read = 0
 
     def chunks(self) -> Iterator[tuple[table_kinds.Chunk, bool]]:
         """Each one, and whether its rows would hold Python's numbers."""
@@ -60,6 +61,9 @@ class Tables:
             field.settle(values, self.count)
         elif 0 not in values.shape[1:]:
             field.guess = values.dtype, values.shape[1:]
+        else:
+            field.awaits_shape = True
+        self.bytes_read += sum(x.nbytes for x in (values, *levels))
         return Column(values, levels)
 
     def sizes(self) -> Iterator[np.ndarray]:

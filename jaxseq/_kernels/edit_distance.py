@@ -1,8 +1,8 @@
 """Levenshtein's distance by Myers' bit vectors.
 
-Each sequence of `b` is cut into words of 32 elements. A word holds the differences down its part of
-one column of the usual table, and takes one element of `a` in each step. It needs a carry from the
-word above, and so runs one step behind that. All words of all sequences step together.
+Each sequence of `b` is cut into words of 32 elements, which hold the vertical differences in one
+column of the usual table. A step takes one element of `a`, and gives the next column in all words
+of all sequences at once. A sequence's words add as one long integer, by carry lookahead.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import loops
-from jaxseq._base.indexing import iota, take_rows, where_rows, within
+from jaxseq._base.indexing import iota, take_rows, where_rows
 from jaxseq._base.transforms import max_over_vmap
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.pair_tiles import Spans, count_tiles
@@ -27,15 +27,27 @@ def _pack(flags: Array) -> Array:
     return jnp.where(flags, _PLACES[None], np.uint32(0)).sum(1, np.uint32)
 
 
-def _next_column(up: Array, down: Array, equal: Array, carry: Array) -> tuple[Array, Array, Array]:
-    """`up` and `down` flag differences of +1 and -1. Bits 0 and 1 of a carry do the same."""
-    rose, fell = carry & 1, carry >> 1
-    vertical, equal = equal | down, equal | fell
-    horizontal = (((equal & up) + up) ^ up) | equal
-    rises, falls = down | ~(horizontal | up), up & horizontal
-    carry = rises >> (_BITS - 1) | falls >> (_BITS - 1) << 1
-    rises, falls = rises << 1 | rose, falls << 1 | fell
-    return falls | ~(vertical | rises), rises & vertical, carry
+def _add(x: Array, y: Array, is_first: Array) -> Array:
+    """`x + y`, with a carry from each word to the next of the same sequence."""
+    partial = x + y
+    generates = jnp.roll(partial < x, 1) & ~is_first
+    decides = jnp.roll(~partial != 0, 1) | is_first  # A word of ones only passes a carry on.
+    nearest = lax.cummax(where_rows(decides, 2 * iota(len(x)) + generates.astype(np.int32)))
+    return partial + (nearest & 1).astype(np.uint32)
+
+
+def _shift(x: Array, is_first: Array, incoming: int) -> Array:
+    """`x << 1` across the words of each sequence, with `incoming` as its lowest bit."""
+    return x << 1 | jnp.where(is_first, np.uint32(incoming), jnp.roll(x, 1) >> (_BITS - 1))
+
+
+def _next_column(up: Array, down: Array, equal: Array, is_first: Array) -> tuple[Array, Array]:
+    """`up` and `down` flag vertical differences of +1 and -1: Myers' Pv and Mv."""
+    vertical = equal | down
+    horizontal = (_add(equal & up, up, is_first) ^ up) | equal
+    rises = _shift(down | ~(horizontal | up), is_first, 1)
+    falls = _shift(up & horizontal, is_first, 0)
+    return falls | ~(vertical | rises), rises & vertical
 
 
 def distances(a: Array, left: Spans, b: Array, right: Spans) -> Array:
@@ -49,19 +61,18 @@ def distances(a: Array, left: Spans, b: Array, right: Spans) -> Array:
     words = take_rows(b, base[:, None] + places)
 
     def step(state: Any, inputs: tuple[Array, Array]) -> Any:
-        (up, down, carry), (symbols, live) = state, inputs
-        equal = _pack(words == symbols[:, None])
-        *new, carry = _next_column(up, down, equal, jnp.where(rank == 0, 1, jnp.roll(carry, 1)))
-        return (jnp.where(live, new[0], up), jnp.where(live, new[1], down), carry), None
+        (up, down), (symbols, live) = state, inputs
+        new = _next_column(up, down, _pack(words == symbols[:, None]), rank == 0)
+        return (jnp.where(live, new[0], up), jnp.where(live, new[1], down)), None
 
     def trip(number: Array, state: Any) -> Any:
-        columns = (number * _STEPS + iota(_STEPS))[:, None] - rank[None]
-        inputs = take_rows(a, start[None] + columns), within(columns, length[None])
+        columns = (number * _STEPS + iota(_STEPS))[:, None]
+        inputs = take_rows(a, start[None] + columns), columns < length[None]
         return loops.scan(step, state, inputs, unroll=True)[0]
 
-    steps = max_over_vmap(where_rows(counts > 0, left.length + counts - 1).max(initial=0))
+    steps = max_over_vmap(where_rows(counts > 0, left.length).max(initial=0))
     zeros = jnp.zeros(size, np.uint32)
-    up, down, _ = loops.repeat(count_tiles(steps, _STEPS), trip, (~zeros, zeros, zeros))
+    up, down = loops.repeat(count_tiles(steps, _STEPS), trip, (~zeros, zeros))
     real = _pack(places < height[:, None])
     ups, downs = (lax.population_count(x & real).astype(np.int32) for x in (up, down))
     return left.length + segment_sum(ups - downs, cuts)

@@ -152,7 +152,7 @@ def scatter_last(dst: Array, index: Array, rows: Array) -> Array:
 @custom_jvp
 def scatter_extreme(dst: Array, index: Array, rows: Array, *, mode: str) -> Array:
     """`dst[index[i]] = mode(dst[index[i]], rows[i])`, "max" or "min". Ties share the gradient."""
-    if dtypes.accumulator(dst.dtype) == dst.dtype or not distinct.are_few(len(index), len(dst)):
+    if not dtypes.is_half(dst.dtype) or not distinct.are_few(len(index), len(dst)):
         return put_rows(dtypes.widen(dst), index, dtypes.widen(rows), mode).astype(dst.dtype)
     if len(index) == 0:
         return dst

@@ -14,7 +14,7 @@ from jaxseq._base import loops
 from jaxseq._base.indexing import any_set, fold, pad_rows, take_rows, where_rows
 from jaxseq._base.transforms import custom_jvp, jvp_of_perturbed
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import pair_loop, top_k
+from jaxseq._kernels import order, pair_loop, top_k
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.gather_scatter import gather
 from jaxseq._kernels.pair_tiles import Sides, Tile, Tiling
@@ -36,6 +36,17 @@ def _by_subtracting(q: Array, p: Array) -> Array:
         return some(q.T, pinned(p.T)) if q.shape[1] else zeros
     chunks = [pad_rows(x.T, after=-x.shape[1] % _FEW).reshape(-1, _FEW, len(x)) for x in (q, p)]
     return loops.scan(lambda total, pair: (total + some(*pair), None), zeros, chunks)[0]
+
+
+def _between_integers(q: Array, p: Array) -> Array:
+    """The same for the two parts `[2, T, D]` of `order.split_exactly`."""
+
+    def add_feature(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        high, low = pair[0][:, :, None] - pair[1][:, None]
+        return total + jnp.square(high + low), None
+
+    zeros = jnp.zeros((q.shape[1], p.shape[1]), q.dtype)
+    return loops.scan(add_feature, zeros, (jnp.moveaxis(q, 2, 0), jnp.moveaxis(p, 2, 0)))[0]
 
 
 def _by_multiplying(q: Array, p: Array, tile: Tile, wanted: Array, precision: Any) -> Array:
@@ -90,6 +101,8 @@ class _Searching:
             wanted &= tile.rows.places[:, None] != tile.columns.places[None]
         if self.dot:
             merits = jnp.matmul(q, p.T, precision=self.precision)
+        elif q.ndim == 3:
+            merits = -_between_integers(q, p)
         elif q.shape[1] <= _FEW:
             merits = -_by_subtracting(q, p)
         else:
@@ -145,17 +158,21 @@ def nearest(
     offsets: Sequence[Array],
     *,
     k: int,
+    dtype: np.dtype,
     dot: bool,
     exclude_self: bool,
     precision: Any,
 ) -> tuple[Array, Array]:
-    """Values and places `[Nq, k]`, for `[N, D]` floats of at least 32 bits."""
+    """Values and places `[Nq, k]` for `[N, D]` operands. `dtype` is a float of at least 32 bits."""
+    given, q, points = (q, points), q.astype(dtype), points.astype(dtype)
     if k == 0:
         return q[:, :0], jnp.zeros((len(q), 0), np.int32)
     visitor = _Searching(Tiling(128, 2048), dot, exclude_self, precision)
     like = Sides(tuple(jax.ShapeDtypeStruct((len(q), k), dtype) for dtype in (q.dtype, np.int32)))
-    inputs = lax.stop_gradient(Sides(q, points))
-    values, places = pair_loop.walk(visitor, offsets, inputs, like).left
+    inputs = Sides(q, points)
+    if not dot and any(order.is_wide_integer(x.dtype) for x in given):
+        inputs = Sides(*(jnp.stack(order.split_exactly(x, dtype), 1) for x in given))
+    values, places = pair_loop.walk(visitor, offsets, lax.stop_gradient(inputs), like).left
     starts = offset_math.expand(offsets[1][:-1], offsets[0], len(q))[:, None]
     found = (places >= 0) & offset_math.used(offsets[0], len(q))[:, None]
     slots = where_rows(found, starts + places, -1)

@@ -37,3 +37,28 @@ def order_key(x: Array, *, flip: bool = False) -> Array:
 def flip_negatives(bits: Array) -> Array:
     """Maps the bit patterns of floats to integers of the same order, and back."""
     return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
+
+
+def is_mixed(a: np.dtype, b: np.dtype) -> bool:
+    """Whether the common dtype of `a` and `b` may round or wrap the integers in one of them."""
+    kinds = {a.kind, b.kind}
+    return len(kinds) == 2 and bool(kinds & set("iu")) and not kinds & set("bc")
+
+
+def is_wide_integer(dtype: np.dtype) -> bool:
+    """Whether the float of the same width rounds some of its values."""
+    return dtype.kind in "iu" and dtype.itemsize >= 4
+
+
+def split_exactly(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Two floats that add up to `x` exactly. The second is the low 16 bits of a wide integer."""
+    low = lax.rem(x, np.asarray(2**16, x.dtype)) if is_wide_integer(x.dtype) else jnp.zeros_like(x)
+    high = x - low if is_wide_integer(x.dtype) else x
+    return high.astype(dtype), low.astype(dtype)
+
+
+def difference(a: Array, b: Array) -> Array:
+    """`a - b` in floats, for any real dtypes. No operand is rounded first, so the sign is exact."""
+    dtype = np.dtype(np.float64 if 8 in (a.dtype.itemsize, b.dtype.itemsize) else np.float32)
+    (a_high, a_low), (b_high, b_low) = split_exactly(a, dtype), split_exactly(b, dtype)
+    return (a_high - b_high) + (a_low - b_low)

@@ -128,7 +128,7 @@ def _walk(left: Spans, right: Spans, inputs: Sides, zeros: Sides, *, visitor: Vi
         long = capacities[1] > compensated.SHORT * width
         state = jax.vmap(lambda _: visitor.start(start, long))(row.steps)
         state, columns = loops.repeat(max_over_vmap(row.steps.max()), trip, (state, results.right))
-        done = jax.vmap(visitor.finish)(state)
+        done = jax.vmap(visitor.finish, axis_size=lanes)(state)
         shared = compensated.add(results.shared, jax.tree.map(lambda x: x.sum(0), done.shared))
         return Sides(_write(results.left, done.left, rows, "set"), columns, shared)
 

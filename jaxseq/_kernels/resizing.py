@@ -27,4 +27,4 @@ def resized(x: Array, levels: Levels, sizes: tuple[int, ...]) -> tuple[Array, Le
         wrong = pad_rows(unreadable, after=batch - len(unreadable))
         result.append(validity.invalidate(cuts, size, wrong, bad=bad))
     x = offset_math.without_tail(x, offsets)
-    return pad_rows(x, after=sizes[-1] - len(x)), tuple(result)
+    return validity.mark_slots(pad_rows(x, after=sizes[-1] - len(x)), result), tuple(result)

@@ -34,7 +34,7 @@ def sources(starts: Array, offsets: Array, capacity: int) -> Array:
 
 
 def read(x: Array, source: Array, *, repeats: int | None) -> Array:
-    """`x[source]`: zero for a negative source, and NaN past the end."""
+    """`x[source]`: zero for a negative source, and the missing value past the end."""
     found = gather(x, source, repeats=repeats)
     return where_rows(source < len(x), found, dtypes.missing(x.dtype))
 

@@ -34,10 +34,6 @@ def _sums_of_rows(index: Array, terms: Terms, *, size: int) -> tuple[Array, Arra
     return distinct.last_of_each(ordered), scan_runs(ADD, dtypes.widen(terms.make(each)), ordered)
 
 
-def _is_half(x: Array) -> bool:
-    return dtypes.accumulator(x.dtype) != x.dtype
-
-
 def add_rows(total: Array, index: Array, terms: Terms, repeats: int | None = None) -> Array:
     """`total[index[i]] += terms[i]`, dropping out-of-range rows.
 
@@ -45,7 +41,7 @@ def add_rows(total: Array, index: Array, terms: Terms, repeats: int | None = Non
     """
     if total.size == 0 or index.size == 0:
         return total
-    if _is_half(total) and distinct.are_few(len(index), len(total)):
+    if dtypes.is_half(total.dtype) and distinct.are_few(len(index), len(total)):
         rows, sums = _sums_of_rows(index, terms, size=len(total))
         sums += dtypes.widen(take_rows(total, rows))
         return put_rows(total, rows, sums.astype(total.dtype), unique=True)
@@ -62,7 +58,8 @@ def _add_sums(zeros: Array, index: Array, terms: Terms, *, repeats: int | None) 
 
 @platform.kernel(cpu=_add_sums)
 def _add_few(zeros: Array, index: Array, terms: Terms, *, repeats: int | None) -> Array:
-    return (_add_sums if _is_half(zeros) else add_rows)(zeros, index, terms, repeats=repeats)
+    add = _add_sums if dtypes.is_half(zeros.dtype) else add_rows
+    return add(zeros, index, terms, repeats=repeats)
 
 
 def sum_by_index(

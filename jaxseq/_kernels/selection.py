@@ -25,8 +25,10 @@ def _rebuilt(x: Array, levels: Levels, at: int, source: Array, offsets: Array) -
     offsets = validity.inherit(offsets, len(source), levels[at], len(source))
     if inner := levels[at + 1 :]:
         x, inner = runs.take(x, inner, source, offset_math.capacities(inner, len(x)), repeats=1)
-        return x, (*levels[:at], offsets, *inner)
-    return gather(x, source, repeats=1), (*levels[:at], offsets)
+    else:
+        x = gather(x, source, repeats=1)
+    levels = (*levels[:at], offsets, *inner)
+    return validity.mark_slots(x, levels), levels
 
 
 def where_set(x: Array, levels: Levels, keep: Array, at: int) -> Parts:
@@ -70,4 +72,5 @@ def item(x: Array, levels: Levels, index: Array, at: int) -> Parts:
         return runs.read(x, source, repeats=1), outer
     sizes = offset_math.capacities(inner, len(x))
     x, (cuts, *inner) = runs.take(x, inner, source, sizes, repeats=1)
-    return x, (*outer, validity.invalidate(cuts, sizes[0], in_use & ~found, bad=bad), *inner)
+    levels = (*outer, validity.invalidate(cuts, sizes[0], in_use & ~found, bad=bad), *inner)
+    return validity.mark_slots(x, levels), levels

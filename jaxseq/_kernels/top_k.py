@@ -16,25 +16,28 @@ from jaxseq._kernels.order import bits_of, order_key
 from jaxseq._kernels.sort import sorted_slots
 
 
-def _as_ranked(x: Array, largest: bool) -> Array:
+def as_ranked(x: Array, largest: bool) -> Array:
     """`x` in its own dtype, which may have a fast `lax.top_k`, such that this ranks it our way.
 
-    XLA orders floats by sign and magnitude, so it gets one zero and NaN of one sign.
+    XLA orders floats by sign and magnitude, so it gets one zero. Its small-k kernel for a GPU
+    misorders a NaN whose sign is set, so it gets none of those.
     """
     if not dtypes.is_inexact(x.dtype):
         return x if largest else ~x
     if x.dtype.itemsize == 1:  # 8-bit floats differ in how they spell inf and NaN.
         x = x.astype(jnp.bfloat16)
-    bits = bits_of(x)
-    sign, ones = np.iinfo(bits.dtype).min, np.iinfo(bits.dtype).max
-    nan = np.asarray(np.nan, x.dtype).view(bits.dtype) & ones
-    bits = jnp.where(x != x, nan, jnp.where(bits == sign, 0, bits))
-    return lax.bitcast_convert_type(bits if largest else bits ^ sign, x.dtype)
+    signed = bits_of(x).dtype
+    infinity, nan = (int(np.asarray(y, x.dtype).view(signed)) for y in (np.inf, np.nan))
+    # To rank NaN last it becomes -inf, and every number moves up by one representable value.
+    key = order_key(x) if largest else 1 - order_key(x)
+    magnitude = jnp.where(key > infinity, nan, abs(key)).astype(signed)
+    bits = jnp.where(key < 0, magnitude | np.iinfo(signed).min, magnitude)
+    return lax.bitcast_convert_type(bits, x.dtype)
 
 
 @platform.kernel(cpu=cpu.best_of_rows)
 def _best_of_rows(rows: Array, *, k: int, largest: bool) -> Array:
-    return lax.top_k(_as_ranked(rows, largest), k)[1]
+    return lax.top_k(as_ranked(rows, largest), k)[1]
 
 
 def along_axis(x: Array, k: int, largest: bool, axis: int) -> tuple[Array, Array]:

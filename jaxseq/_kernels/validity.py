@@ -1,12 +1,15 @@
 """How traced code, which cannot raise, reports an error: by offsets that run past the buffer."""
 
+from typing import cast
+
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import any_set, fold, iota, where_rows
-from jaxseq._kernels.offsets import Levels, capacities, count_before
+from jaxseq._base.transforms import Tree
+from jaxseq._kernels.offsets import Levels, capacities, count_before, innermost
 
 
 def _is_ordered(offsets: Array) -> Array:
@@ -27,11 +30,30 @@ def is_readable(offsets: Array, capacity: int) -> Array:
     return _is_ordered(offsets) & (offsets[1:] <= capacity)
 
 
+def _missing_unless(keep: Array, x: Array) -> Array:
+    return where_rows(keep, x, dtypes.missing(x.dtype)) if dtypes.is_numeric(x.dtype) else x
+
+
 def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
-    """Turns the float results of sequences that run past the buffer into NaN."""
-    if not dtypes.is_inexact(result.dtype):
-        return result
-    return where_rows(is_readable(offsets, capacity), result, np.nan)
+    """`[B, ...]`, with the missing value for each sequence that runs past the buffer."""
+    return _missing_unless(is_readable(offsets, capacity), result)
+
+
+def mark_slots(values: Tree, levels: Levels) -> Tree:
+    """`[N, ...]` leaves, with the missing value from the first unreadable sequence on.
+
+    Users read `.values` without the offsets, so an invalid result has to show there too.
+    """
+    offsets = innermost(levels)
+    starts, ends = offsets[:-1], offsets[1:]
+
+    def mark(x: Array) -> Array:
+        overrun_starts = jnp.where(ends > len(x), starts, len(x))
+        disordered = (ends < starts) | (offsets[0] != 0)
+        first_bad = jnp.where(disordered, 0, overrun_starts).min(initial=len(x))
+        return _missing_unless(iota(len(x)) < first_bad, x)
+
+    return cast(Tree, jax.tree.map(mark, values))
 
 
 def invalidate(

@@ -16,6 +16,7 @@ from jaxseq._base.transforms import jit, sharded_by_xla
 from jaxseq._core import callables, pairing, unpacking
 from jaxseq._core.meshless import meshless
 from jaxseq._core.ragged import Ragged, nest, unpack_together
+from jaxseq._kernels import validity
 from jaxseq._kernels.attention import attend
 from jaxseq._kernels.pair_tiles import Band
 
@@ -28,13 +29,13 @@ def _dtype(*qkv: Array) -> np.dtype:
 
 
 @jit("band", "dropout", "precision")
-def _attention(qkv: tuple[Array, ...], *others: Any, **options: Any) -> Array:
+def _attention(offsets: Array, qkv: tuple[Array, ...], *others: Any, **options: Any) -> Array:
     dtype = _dtype(*qkv)
     q, k, v = (x.astype(dtype) if x.ndim == 3 else x.astype(dtype)[:, None] for x in qkv)
     heads = jax.typeof(q).sharding.spec[1]
     run = functools.partial(attend, **options)
     out = sharded_by_xla(run, (q, k, v, *others), (None, heads)).astype(dtype)
-    return out if qkv[0].ndim == 3 else out[:, 0]
+    return validity.mark_slots(out if qkv[0].ndim == 3 else out[:, 0], [offsets])
 
 
 def _check_shapes(*qkv: Array) -> None:
@@ -163,5 +164,5 @@ def attention(
     default = max(queries.shape[-1], 1) ** -0.5
     factor = coerce.as_fill(default if scale is None else scale, wide, "scale")
     shared = factor, None if score_mod is None else _trace(score_mod, wide)
-    operands = (queries, keys, values), (left, right), shared, key if rate else None
+    operands = offsets, (queries, keys, values), (left, right), shared, key if rate else None
     return nest(_attention(*operands, band=band, dropout=rate, precision=precision), [offsets])

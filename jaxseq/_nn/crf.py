@@ -166,7 +166,7 @@ def crf_log_likelihood(
             f"Sequence {at} has {lengths[at]} emissions but {theirs[at]} tags. Give each slot one."
         )
     if (host := host_values(ids, [cuts])) is not None:
-        checks.check_range(host, classes, "tags", f"emissions has {classes} tags.", ValueError)
+        checks.check_range(host, classes, "tags", f"emissions has {classes} tags.")
     weights = _as_weights(classes, transitions, start, end)
     return _log_likelihood(values, offsets, ids, cuts, weights)
 
@@ -192,8 +192,12 @@ def _best_tags(scores: Array, moves: Array, offsets: Array) -> Array:
 def _viterbi(x: Array, offsets: Array, weights: _Weights) -> tuple[Array, Array]:
     scores, moves, goes_on = _joined(x, offsets, offset_math.segment_ids(offsets, len(x)), weights)
     tags = _best_tags(*lax.stop_gradient((scores, moves)), offsets)
-    best = log_space.with_infinity(segment_sum(_along(scores, moves, goes_on, tags), offsets))
-    return tags, validity.mark_unreadable(best, offsets, len(x)).astype(_result_dtype(x, weights))
+    # The search may go round a NaN or +inf, which has to reach the score all the same.
+    offered = lax.stop_gradient(scores.sum(1) + where_rows(goes_on, moves.sum()))
+    terms = _along(scores, moves, goes_on, tags) + where_rows(~jnp.isfinite(offered), offered)
+    best = validity.mark_unreadable(segment_sum(terms, offsets), offsets, len(x))
+    best = log_space.with_infinity(best).astype(_result_dtype(x, weights))
+    return validity.mark_slots(tags, [offsets]), best
 
 
 def viterbi(

@@ -139,7 +139,8 @@ def _ctc_align(
     scores = segment_sum(gather_along(logs, path[:, None], 1)[:, 0], offsets)
     scores = where_rows(sound, where_rows(possible, scores, -np.inf), np.nan)
     scores = validity.mark_unreadable(scores, offsets, len(logs))
-    path = offset_math.without_tail(path, offsets)
+    result_offsets = validity.inherit(offsets, len(logs), cuts, len(ids))
+    path = validity.mark_slots(offset_math.without_tail(path, offsets), [result_offsets])
     return path, scores.astype(dtypes.of_mean(logits.dtype))
 
 

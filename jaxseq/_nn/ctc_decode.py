@@ -19,6 +19,7 @@ from jaxseq._kernels.gather_scatter import gather_along
 from jaxseq._kernels.log_space import ZERO
 from jaxseq._kernels.segment_reduce import segment_sum
 from jaxseq._kernels.small_tables import marks, take
+from jaxseq._kernels.top_k import as_ranked
 from jaxseq._nn.decoded import Decoded, as_blank, unpack_scores
 from jaxseq._recurrent.scan import sweep
 
@@ -64,7 +65,7 @@ def _search(beam: _Beam, logs: Array, blank: int) -> tuple[_Beam, Any]:
     longer = jnp.where(marks(twin, size=len(longer)), ZERO, longer)
 
     candidates = jnp.concatenate([log_space.add(*stays), longer])
-    best = lax.top_k(lax.stop_gradient(candidates), width)[1]
+    best = lax.top_k(as_ranked(candidates, largest=True), width)[1]
     grows, (source, label) = best >= width, jnp.divmod(best - width, classes)
     source, label = jnp.where(grows, source, best), jnp.where(grows, label, blank)
     kept = take(_Beam(jnp.stack(stays, 1), last, hashes), source)
@@ -107,7 +108,7 @@ def _ctc_decode(logits: Array, offsets: Array, *, blank: int, width: int) -> Dec
         labels, scores = _best_path(logs, offsets, blank)
     else:
         labels, scores = _best_prefix(logs, offsets, blank, width)
-    scores = validity.mark_unreadable(scores, offsets, len(logs))
+    scores = validity.mark_unreadable(log_space.with_infinity(scores), offsets, len(logs))
     kept = nest(*selection.where_set(labels, [offsets], labels != blank, 0))
     return Decoded(kept, scores.astype(dtypes.of_mean(logits.dtype)))
 

@@ -99,7 +99,7 @@ def unpack_arguments(
     pairing.check_same_batch(offsets, cuts, "logits and labels")
     blank = as_blank(blank, classes)
     if (host := host_values(ids, [cuts])) is not None:
-        checks.check_range(host, classes, "labels", f"logits has {classes} classes.", ValueError)
+        checks.check_range(host, classes, "labels", f"logits has {classes} classes.")
         if (host == blank).any():
             raise ValueError(
                 f"labels holds {blank}, which is the blank. Leave blanks and padding out of the "

@@ -20,7 +20,7 @@ from jaxseq._kernels.pair_tiles import spans_of
 def _edit_distance(a: Array, offsets: Array, b: Array, cuts: Array) -> Array:
     result = distances(a, spans_of(offsets, len(a)), b, spans_of(cuts, len(b)))
     readable = validity.is_readable(offsets, len(a)) & validity.is_readable(cuts, len(b))
-    return where_rows(readable, result, -1)
+    return where_rows(readable, result, dtypes.missing(result.dtype))
 
 
 def _unpack_symbols(r: Any, name: str) -> tuple[Array, Array]:
@@ -44,7 +44,7 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
         b: B sequences of integers.
 
     Returns:
-        int32 `[B]`; -1 for a traced sequence that runs past its buffer.
+        int32 `[B]`.
 
     Example:
         >>> a, b = js.from_list([list(b"kitten"), []]), js.from_list([list(b"sitting"), [7]])

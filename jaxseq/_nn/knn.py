@@ -8,16 +8,19 @@ from jaxseq._base import checks, dtypes
 from jaxseq._base.transforms import jit, on_any_mesh
 from jaxseq._core import pairing, unpacking
 from jaxseq._core.ragged import Ragged, nest
+from jaxseq._kernels import validity
 from jaxseq._kernels.nearest import nearest
 from jaxseq._sequence.top_k import TopK
 
 
 @jit("k", "dot", "exclude_self", "precision")
-def _knn(q: Array, points: Array, offsets: tuple[Array, Array], **options: Any) -> TopK[Array]:
+def _knn(
+    q: Array, points: Array, offsets: tuple[Array, Array], result_offsets: Array, **options: Any
+) -> TopK[Array]:
     dtype = dtypes.of_mean(dtypes.promote(q, points))
-    wide = dtypes.accumulator(dtype)
-    values, places = on_any_mesh(nearest)(q.astype(wide), points.astype(wide), offsets, **options)
-    return TopK(values.astype(dtype), places)
+    search = on_any_mesh(nearest)
+    values, places = search(q, points, offsets, dtype=dtypes.accumulator(dtype), **options)
+    return validity.mark_slots(TopK(values.astype(dtype), places), [result_offsets])
 
 
 def knn(
@@ -31,7 +34,8 @@ def knn(
 ) -> TopK[Ragged]:
     """For each slot of `q`, the `k` best slots in the same sequence of `points`.
 
-    The search is exact, and its memory is linear. Ties go to the lower index.
+    Every pair is compared, in linear memory. Of equal values the lower index comes first; above 8
+    features, rounding may tell equal distances apart.
 
     Args:
         q: `[Nq, D]`. Not nested.
@@ -69,6 +73,7 @@ def knn(
         queries,
         others,
         (left, right),
+        offsets,
         k=checks.as_size(k, "k"),
         dot=checks.as_choice(metric, "metric", ("euclidean", "dot")) == "dot",
         exclude_self=bool(exclude_self),

@@ -15,7 +15,7 @@ from jaxseq._base.transforms import Tree, jit
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_values
 from jaxseq._core.ragged import Ragged, nest, unpack
-from jaxseq._kernels import distinct, table_rows
+from jaxseq._kernels import distinct, table_rows, validity
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.offsets import Levels
@@ -25,6 +25,10 @@ _Leaf = tuple[Array, Levels]
 
 def _in_use(ids: Array, levels: Levels, other: int) -> Array:
     return offset_math.without_tail(ids, offset_math.innermost(levels), other) if levels else ids
+
+
+def _as_local(places: Array, levels: Levels) -> Array:
+    return validity.mark_slots(_in_use(places, levels, 0), levels) if levels else places
 
 
 @jit(1, 2, 3)
@@ -41,7 +45,7 @@ def _unique_ids(
     places = where_rows(within(places, capacity), places, capacity)
     parts = jnp.split(places, list(itertools.accumulate(ids.size for ids, _ in leaves))[:-1])
     pairs = zip(parts, leaves, strict=True)
-    local = [_in_use(part.reshape(ids.shape), levels, 0) for part, (ids, levels) in pairs]
+    local = [_as_local(part.reshape(ids.shape), levels) for part, (ids, levels) in pairs]
     return pad_rows(rows, after=capacity - len(rows), value=size), local
 
 

@@ -14,6 +14,7 @@ from jaxseq._base.indexing import pad_rows
 from jaxseq._base.transforms import PyTree, Tree, check_replicated, jit
 from jaxseq._core import callables
 from jaxseq._kernels import table_rows
+from jaxseq._nn import sparse_optimizers
 
 State = TypeVar("State")
 
@@ -92,12 +93,14 @@ def _step(
             return whole
         at = rows + _zero_once_read(whole, looked_up, axis_name)
         is_like = jnp.shape(step) == old.shape and jnp.result_type(step) == old.dtype
-        if is_like and dtypes.accumulator(old.dtype) == old.dtype:  # Half is slow to add in place.
+        if is_like and not dtypes.is_half(old.dtype):  # Half is slow to add in place.
             return _add(whole, at, step, axis_name)
         with jax.numpy_dtype_promotion("standard"):
             return write(path, whole, old, old + step, at)
 
     new_state = jax.tree.map_with_path(write, state, given, after)
+    has_rows = [_has_rows(x, tables) for x in jax.tree.leaves((table, state, table))]
+    sparse_optimizers.check(optimizer.update, (grads, given, params), has_rows, size)
     return jax.tree.map_with_path(move, table, params, updates), new_state
 
 
@@ -135,10 +138,10 @@ def update_rows(
 
     Under `jit`, with the table and state donated, a step costs the same however large the table.
     The optimizer sees only these rows, so momentum and weight decay are lazy, as in torch's
-    `SparseAdam`.
+    `SparseAdam`. One that needs the other rows, such as LAMB or `MultiSteps`, is refused.
 
     Args:
-        optimizer: Any optax transformation, or an object with such an `update`.
+        optimizer: An optax transformation, or an object with such an `update`.
         table: `[V, ...]`, or a pytree of tables that share their rows.
         state: From `optimizer.init(table)`. Leaves `[V, ...]` are read and written at `rows`, and
             others such as the step count pass whole. Statistics for each column are refused.

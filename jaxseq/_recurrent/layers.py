@@ -16,6 +16,7 @@ from jaxseq._base.transforms import custom_jvp, jit, jvp_of_perturbed, vary_like
 from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged
 from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import validity
 from jaxseq._recurrent import cells, derivative
 from jaxseq._recurrent.cells import State
 from jaxseq._recurrent.params import CellParams, GRUParams, Layer, LSTMParams, as_params
@@ -93,6 +94,7 @@ def _run(
             outputs.append(output)
         x = jnp.concatenate(outputs, axis=1)
     final = tuple(map(jnp.stack, zip(*finals, strict=True))) if stacked else finals[0]
+    x = validity.mark_slots(x, [offsets]) if inputs.ndim == 2 else x
     result = final, x.reshape(*inputs.shape[:-1], x.shape[1])
     return cast(tuple[State, Array], jax.tree.map(lambda y: y.astype(dtype), result))
 

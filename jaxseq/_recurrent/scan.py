@@ -7,9 +7,10 @@ import jax
 from jax import Array
 
 from jaxseq._base import checks, coerce, host_arrays
-from jaxseq._base.transforms import PyTree, Tree
+from jaxseq._base.transforms import PyTree, Tree, jit
 from jaxseq._core import callables, unpacking
 from jaxseq._core.ragged import Ragged, nest_each
+from jaxseq._kernels import validity
 from jaxseq._kernels.recurrence import Cell
 from jaxseq._recurrent import derivative
 
@@ -31,6 +32,12 @@ def trace_cell(f: Cell, init: Any, xs: Any, offsets: Array) -> tuple[callables.P
 def sweep(f: Cell, init: Any, xs: Any, offsets: Array, reverse: bool = False) -> tuple[Any, Any]:
     """`scan` on arrays, for other ops."""
     return derivative.run(*trace_cell(f, init, xs, offsets), offsets, reverse)
+
+
+@jit(4)
+def _scan(cell: callables.Program, init: Any, xs: Any, offsets: Array, reverse: bool) -> Any:
+    final, ys = derivative.run(cell, init, xs, offsets, reverse)
+    return final, validity.mark_slots(ys, [offsets])
 
 
 @overload
@@ -80,5 +87,5 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
     host_arrays.leaf_types(init, "init")
     init = jax.tree.map_with_path(as_carry, init)
     callables.initialise(f, init, values)
-    final, ys = sweep(f, init, values, offsets, bool(reverse))
+    final, ys = _scan(*trace_cell(f, init, values, offsets), offsets, bool(reverse))
     return final, nest_each(ys, levels)

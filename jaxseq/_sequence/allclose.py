@@ -3,28 +3,25 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import any_set, fold, where_rows
 from jaxseq._base.transforms import jit
-from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import validity
+from jaxseq._kernels import order, validity
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.offsets import Levels
 
 
 def _is_close(a: Array, b: Array, rtol: Any, atol: Any, equal_nan: bool) -> Array:
-    if dtypes.is_inexact(a.dtype):
-        return jnp.isclose(dtypes.widen(a), dtypes.widen(b), rtol, atol, equal_nan)
-    if a.dtype == bool:
-        a, b = a.astype(jnp.uint8), b.astype(jnp.uint8)
-    # The gap is taken first, as float32 would merge large integers.
-    gap = jnp.maximum(a, b) - jnp.minimum(a, b)
-    gap = lax.bitcast_convert_type(gap, f"uint{8 * a.dtype.itemsize}")
-    close: Array = dtypes.as_float(gap) <= atol + rtol * abs(dtypes.as_float(b))
+    dtype = dtypes.promote(a, b)
+    if dtype.kind == "c" or (dtypes.is_inexact(a.dtype) and dtypes.is_inexact(b.dtype)):
+        a, b = (x.astype(dtypes.accumulator(dtype)) for x in (a, b))
+        return jnp.isclose(a, b, rtol, atol, equal_nan)
+    gap = abs(order.difference(a, b))
+    close: Array = jnp.isfinite(gap) & (gap <= atol + rtol * abs(b.astype(gap.dtype)))
     return close
 
 
@@ -65,5 +62,4 @@ def allclose(
     (mine, levels), (other, theirs) = unpack(a, "a"), unpack(b, "b")
     if a.shape != b.shape:
         return jnp.asarray(False)
-    mine, other = unpacking.in_common_dtype([mine, other], [levels, theirs], ["a", "b"])
     return _allclose(mine, levels, other, theirs, rtol, atol, bool(equal_nan))

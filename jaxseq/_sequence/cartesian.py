@@ -11,7 +11,7 @@ from jaxseq._base.indexing import iota, take_rows, where_rows
 from jaxseq._base.transforms import jit
 from jaxseq._core import pairing
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, V, nest_each, unpack
+from jaxseq._core.ragged import Ragged, V, nest_result, unpack
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, segment_reduce, validity
 from jaxseq._kernels.gather_scatter import gather
@@ -34,7 +34,7 @@ def _cartesian(a: Array, levels: Levels, b: Array, theirs: Levels, capacity: int
     second = gather(b, runs.sources(start, pairs, capacity))
     offsets = validity.inherit(offsets, capacity, levels[-1], len(a))
     offsets = validity.inherit(offsets, capacity, theirs[-1], len(b))
-    return nest_each((first, second), (*levels[:-1], offsets))
+    return tuple(nest_result(x, (*levels[:-1], offsets)) for x in (first, second))
 
 
 def cartesian(

@@ -12,7 +12,7 @@ from jaxseq._base.transforms import jit
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import slots_in_use
 from jaxseq._core.levels import common_levels
-from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.ragged import Ragged, V, nest_result, unpack
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, validity
 from jaxseq._kernels.offsets import Levels
@@ -30,7 +30,7 @@ def _append(xs: Sequence[Array], levels: Sequence[Levels], totals: tuple[int, ..
         starts, lengths = map(jnp.concatenate, zip(*pieces, strict=True))
         joined.append((starts, lengths))
     index, bad = iota(len(joined[0][0])), _any_invalid(xs, levels)
-    return nest(*runs.select(jnp.concatenate(xs), joined, index, totals, bad, repeats=1))
+    return nest_result(*runs.select(jnp.concatenate(xs), joined, index, totals, bad, repeats=1))
 
 
 @jit(3)
@@ -41,7 +41,7 @@ def _interleave(
     starts, lengths = (jnp.stack(part, 1).reshape(-1) for part in zip(*pieces, strict=True))
     values, offsets = runs.pack(jnp.concatenate(xs), (starts, lengths), capacity)
     offsets = validity.invalidate(offsets[:: len(xs)], capacity, bad=_any_invalid(xs, levels))
-    return nest(values, (*outer, offsets))
+    return nest_result(values, (*outer, offsets))
 
 
 def _sizes(xs: Sequence[Array], levels: Sequence[Levels], given: Sequence[Any]) -> tuple[int, ...]:

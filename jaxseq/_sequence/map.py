@@ -25,7 +25,7 @@ def map(fn: Callable[..., PyTree], *rs: Ragged[Any]) -> PyTree:
 
     Args:
         fn: A pure function of one `[N, ...]` array for each batch, which treats slots
-            independently. It returns such an array, or a pytree of them.
+            independently, or else is refused. It returns such an array, or a pytree of them.
         rs: Batches with equal offsets and capacity.
 
     Returns:

@@ -11,7 +11,7 @@ from jaxseq._base.indexing import from_blocks, iota, where_rows, within
 from jaxseq._base.transforms import jit
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged
+from jaxseq._core.ragged import Ragged, nest_result
 from jaxseq._kernels import runs, validity
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.gather_scatter import gather
@@ -27,7 +27,8 @@ def _as_padded(x: Values) -> Array:
 def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
     batch, width = x.shape[:2]
     kept = iota(batch) * width, jnp.where(lengths > width, -1, lengths)
-    return Ragged.unchecked(*runs.pack(from_blocks(x), kept, capacity))
+    values, offsets = runs.pack(from_blocks(x), kept, capacity)
+    return nest_result(values, [offsets])
 
 
 def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> Ragged:
@@ -64,7 +65,7 @@ def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
     if mask.dtype != bool:
         strays = (mask != keep.astype(mask.dtype)).astype(np.float32).sum(1)
         offsets = validity.invalidate(offsets, capacity, strays > 0)
-    return Ragged.unchecked(gather(from_blocks(x), source, repeats=1), offsets)
+    return nest_result(gather(from_blocks(x), source, repeats=1), [offsets])
 
 
 def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged:
@@ -120,7 +121,7 @@ def to_padded(
         length: Defaults to the longest sequence, which needs concrete offsets.
         fill: The padding: a scalar or one row.
         truncate: Cut the end off longer sequences. Otherwise they are an error or, when traced, a
-            row of NaN. For integers that row is 0, which may look like a valid label.
+            row of NaN, or of the lowest integer.
         side: `"left"` pads in front. To cut there too, pass `r[:, -length:]`.
 
     Example:

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import from_blocks, per_row, take_rows, where_rows, within
+from jaxseq._base.indexing import from_blocks, per_row, take_rows, within
 from jaxseq._base.transforms import jit
 from jaxseq._core import nesting, pairing, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, V, nest, unpack, unpack_together
+from jaxseq._core.ragged import Ragged, V, nest_result, unpack, unpack_together
 from jaxseq._kernels import gather_scatter, runs, validity
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.offsets import Levels
@@ -35,7 +35,7 @@ def _take_along(x: Array, levels: Levels, places: Array, their_levels: Levels) -
     bad = ~validity.all_valid(levels, len(x))
     wrong = ~validity.is_readable(levels[-1], len(x))
     inner = validity.invalidate(their_levels[-1], len(places), wrong, bad=bad)
-    return nest(_read(x, source, None), (*their_levels[:-1], inner))
+    return nest_result(_read(x, source, None), (*their_levels[:-1], inner))
 
 
 @nesting.per_sequence
@@ -123,8 +123,7 @@ def _scatter_add(x: Array, ids: Array, updates: Array, offsets: Array) -> Array:
     lands = offset_math.used(offsets, len(ids)) & within(ids, width)
     target = jnp.where(lands, offset_math.segment_ids(offsets, len(ids)) * width + ids, -1)
     result = gather_scatter.scatter_add(from_blocks(x), target, updates)
-    readable = validity.is_readable(offsets, len(ids))
-    return where_rows(readable, result.reshape(x.shape), dtypes.missing(x.dtype))
+    return validity.mark_unreadable(result.reshape(x.shape), offsets, len(ids))
 
 
 def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:

@@ -13,7 +13,7 @@ from jaxseq._base.indexing import take_rows, within
 from jaxseq._base.transforms import Tree, jit
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, nest, unpack
+from jaxseq._core.ragged import Ragged, nest_result, unpack
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, validity
 from jaxseq._kernels.gather_scatter import gather
@@ -26,7 +26,7 @@ _Sizes = int | Sequence[int] | None
 def _take(x: Array, levels: Levels, index: Array, sizes: tuple[int, ...]) -> Ragged[Any]:
     values, (outer, *inner) = runs.take(x, levels, index, sizes)
     outer = validity.invalidate(outer, sizes[0], ~within(index, len(levels[0]) - 1))
-    return nest(values, [outer, *inner])
+    return nest_result(values, [outer, *inner])
 
 
 def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
@@ -97,7 +97,7 @@ def _repeat(x: Array, offsets: Array, counts: Array, capacity: int, batch: int) 
     values, (cuts,) = runs.take(x, [offsets], index, [capacity])
     # Copies that did not all fit, or a negative count.
     wrong = take_rows(copies, index + 1) > batch
-    return nest(values, [validity.invalidate(cuts, capacity, wrong, bad=copies[-1] > batch)])
+    return nest_result(values, [validity.invalidate(cuts, capacity, wrong, bad=copies[-1] > batch)])
 
 
 def repeat(

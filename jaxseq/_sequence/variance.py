@@ -7,11 +7,12 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import per_row
+from jaxseq._base.indexing import per_row, take_rows
 from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import order
 from jaxseq._kernels.barrier import pinned
 from jaxseq._kernels.segment_reduce import normalise
 from jaxseq._kernels.variance import squared_deviations
@@ -20,7 +21,10 @@ from jaxseq._kernels.variance import squared_deviations
 @nesting.per_sequence
 def _variance(x: Array, offsets: Array, empty: Array, *, ddof: int, root: bool) -> Array:
     lengths = offset_math.lengths(offsets)
-    squares = squared_deviations(dtypes.as_float(pinned(x)), offsets)
+    x = pinned(x)
+    if order.is_wide_integer(x.dtype):  # As floats, times and ids would lose their differences.
+        x = order.difference(x, offset_math.expand(take_rows(x, offsets[:-1]), offsets, len(x)))
+    squares = squared_deviations(dtypes.as_float(x), offsets)
     result = normalise(offset_math.or_empty(squares, offsets, 0), lengths - ddof, "mean")
     if root:
         flat = result == 0

@@ -22,7 +22,7 @@ def windows(
     r: Ragged[V],
     size: int,
     *,
-    start: int = 0,
+    start: int | None = None,
     fill: Values = 0,
     stride: int = 1,
     dilation: int = 1,
@@ -33,7 +33,7 @@ def windows(
     Args:
         r: Values `[N, ...]`.
         size: The elements in a window.
-        start: Where the window begins, relative to `t`. May be negative.
+        start: Where the window begins, relative to `t`; 0 by default. May be negative.
         fill: Stands in beyond the ends of the sequence: a scalar or one row.
         stride: Keeps every so many windows.
         dilation: The distance between a window's elements.
@@ -51,9 +51,9 @@ def windows(
         [[[1, 2]], []]
     """
     values, levels = unpack(r, "r")
-    size, first = checks.as_size(size, "size", minimum=1), checks.as_int(start, "start")
-    given = first if padding is None else first or None
-    window = sliding.as_window(size, given, stride, dilation, padding)
+    size = checks.as_size(size, "size", minimum=1)
+    start = 0 if start is None and padding is None else start
+    window = sliding.as_window(size, start, stride, dilation, padding)
     checks.check_size(window.capacity(len(values), len(levels[-1]) - 1) * size, "capacity * size")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
     return _windows(values, levels, fill, window)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import assert_close, lists, ragged, stack
+from tests.support import assert_close, lists, missing, ragged, stack
 from tests.table import OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -98,8 +98,9 @@ VALUE_ERRORS = [
     (lambda: js.from_padded(GRID, [1, 1]), "each of the 2 lengths"),
     (lambda: js.from_padded(GRID, [2, 2, 2], capacity=5), "capacity is 5, but 6"),
     (lambda: js.from_segment_ids(X, [0, 1, 0, 1, 1], 2), "Use group_by"),
-    (lambda: js.from_segment_ids(X, [0, 0, 0, 0, 3], 2), "ids holds 3"),
-    (lambda: js.group_by(X, [0, -1, 0, 0, 0], 2), "keys holds -1"),
+    (lambda: js.from_segment_ids(X, [-1, 0, 0, 1, 1], 2, drop=True), "from -1 to 0"),
+    (lambda: js.windows(R, 3, start=0, padding="causal"), "Give start or padding, not both"),
+    (lambda: R + ragged([[1, 2], [3]], [0, 0]), "with resize"),
     (lambda: js.group_by(X, [0], 2), "keys has 1 entries, but values has 5"),
     (lambda: js.to_padded(R, 1), "truncate=True"),
     (lambda: js.to_padded(WIDE, fill=X), "a row of shape (3,)"),
@@ -199,6 +200,7 @@ TYPE_ERRORS = [
     (lambda: js.Ragged(X, [0.0, 2.0]), "offsets must hold integers"),
     (lambda: js.Ragged(["a"], [0, 1]), "values must hold booleans or numbers"),
     (in_jit(lambda r: r[np.array([0])], R), "Use take"),
+    (lambda: np.mean(R), "without the tail, use r.values[r.mask]"),
     (lambda: R + "a", "unsupported operand"),
     (in_jit(lambda r: r[0], R), "Indexing needs concrete offsets"),
     (in_jit(js.to_list, R), "to_list runs on the host"),
@@ -233,6 +235,9 @@ TYPE_ERRORS = [
 ]
 
 INDEX_ERRORS = [
+    (lambda: js.from_segment_ids(X, [1, 1, 1, 2, 2], 2), "ids holds 2, out of the range [0, 2)"),
+    (lambda: js.group_by(X, [1, 2, 3, 3, 1], 3), "keys holds 3, out of the range [0, 3)"),
+    (lambda: js.group_by(X, [0, -1, 0, 0, 0], 2), "pass drop=True"),
     (lambda: R[2], "Index 2 is out of range for 2"),
     (lambda: js.take(R, [-1]), "Negative indices do not wrap"),
     (lambda: js.take_along(R, IDS), "positions holds 2, out of the range [0, 1)"),
@@ -269,7 +274,7 @@ def test_the_error_names_its_cause(error, call, message):
 @pytest.mark.parametrize("op", [op for op in OPS if op.fn in vars(js).values()], ids=repr)
 def test_an_array_is_not_a_batch(op):
     with pytest.raises(TypeError, match=r"r must be a Ragged, got an array of shape \(5,\)"):
-        op.fn(X)
+        op.fn(X, **op.arguments(R))
 
 
 @pytest.mark.parametrize(
@@ -319,8 +324,10 @@ def test_sizes_past_int32_are_refused_before_allocating(call):
             [4, 0, 2],
             [[5, 0, 0], [3, 3, 1], [-1, 0, 0]],
         ),
-        (lambda i: js.from_segment_ids(X[:3], i, 2), [0, 1, 2], [[1, 0, 1], [0, 1, 3], [-1, 0, 0]]),
-        (lambda i: js.group_by(X[:3], i, 2), [2, 1, 0], [[0, 3, 1], [-1, 0, 0]]),
+        (lambda i: js.from_segment_ids(X[:3], i, 2), [0, 1, 1], [[1, 0, 1], [0, 1, 2], [-1, 0, 0]]),
+        (lambda i: js.from_segment_ids(X[:3], i, 2, drop=True), [1, 7, -1], [[2, 0, 1]]),
+        (lambda i: js.group_by(X[:3], i, 2), [1, 1, 0], [[0, 2, 1], [-1, 0, 0]]),
+        (lambda x: js.searchsorted(js.from_lengths(x, [3, 1]), IDS), [1, 1, 2, 0], [[3, 1, 2, 0]]),
         (lambda i: js.take(R, i, capacity=3), [1, 0], [[0, 0], [2, 1], [-1, 1]]),
         (lambda n: js.repeat(R, n, capacity=4, num_sequences=3), [1, 2], [[0, 4], [2, 1], [-1, 1]]),
         (lambda n: js.slice(R, n, length=1), [1, 0], [[2, 0], [-1, 0], [2**31 - 1, 0]]),
@@ -359,7 +366,73 @@ def test_traced_reads_are_nan_and_traced_writes_are_dropped():
         assert_close(got, wanted)
 
 
+def test_keys_out_of_range_are_dropped_on_request():
+    for run in (js.group_by, jax.jit(js.group_by, static_argnums=2, static_argnames="drop")):
+        r = run(X, np.array([1, -1, 2, 0, 7]), 2, drop=True)
+        assert (lists(r), r.values.tolist()) == ([[3], [0]], [3, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int8", "uint8", "bool"])
+def test_a_bad_integer_read_gives_what_jnp_fills_in(dtype):
+    @jax.jit
+    def run(r, index):
+        x, overrun = r.values, js.resize(r, capacity=1)
+        return (
+            r[:, -1][1],
+            js.gather(x, index),
+            js.to_padded(r, 1)[0, 0],
+            js.take_along(r, jnp.stack([index, index]))[0],
+            js.crop(x, [index], [1])[0],
+            js.as_strided(x, [], [], offset=index),
+            js.max(overrun)[0],
+            overrun.values[0],
+        )
+
+    for got in run(ragged([[0, 0], []], dtype=dtype), 9):
+        assert got == missing(dtype)
+
+
+def test_a_lookup_by_a_bad_read_is_nan():
+    last_token = jax.jit(lambda ids: js.gather(X, ids[:, -1]))
+    assert_close(last_token(ragged([[1, 2], []], dtype=np.int32)), [2, np.nan])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda q, cache: js.attention(q, cache, cache),
+        lambda q, cache: js.knn(q, cache, 1).values,
+        lambda q, cache: js.knn(q, cache, 1).indices,
+        lambda q, cache: js.take_along(cache, q.with_values(np.zeros(3, int))),
+        lambda q, cache: js.searchsorted(cache, q),
+        lambda q, cache: js.ctc_align(q * np.ones(3), cache[..., 0].astype(int), max_labels=3)[0],
+    ],
+    ids=["attention", "knn", "knn indices", "take_along", "searchsorted", "ctc_align"],
+)
+def test_an_overflow_of_the_second_batch_shows_in_the_values(read):
+    @jax.jit
+    def run(q, cache):
+        return read(q, js.concatenate([cache, cache], axis=1, capacity=3)).values
+
+    q = js.from_lengths(np.ones((3, 1), np.float32), [1, 1, 1])
+    first, *rest = np.ravel(run(q, q))
+    assert first in (0, 1)
+    assert_close(rest, [missing(first.dtype)] * 2)
+
+
 THREE = js.Ragged(np.arange(1, 9, dtype=np.float32)[:, None], [0, 2, 5, 7])
+LATER_OPS = [
+    jax.jit(lambda r, then=then: js.mean(then(r)))  # Batches of one shape share these programs.
+    for then in [
+        lambda r: r,
+        lambda r: js.reverse(r * 1),
+        lambda r: js.top_k(r, 9).values,
+        lambda r: js.filter(r, np.ones(r.capacity, bool)),
+        lambda r: js.concatenate([r, r], axis=1),
+        lambda r: js.take(r, [0, 1, 2], capacity=99),
+        lambda r: js.slice(r, 0, length=9, clip=True),
+    ]
+]
 
 
 @pytest.mark.parametrize(
@@ -376,20 +449,10 @@ THREE = js.Ragged(np.arange(1, 9, dtype=np.float32)[:, None], [0, 2, 5, 7])
         (lambda o: js.repeat(THREE, 1 - o[:3] % 5, capacity=20, num_sequences=3), 1.5),
     ],
 )
-@pytest.mark.parametrize(
-    "then",
-    [
-        lambda r: r,
-        lambda r: js.reverse(r * 1),
-        lambda r: js.top_k(r, 9).values,
-        lambda r: js.filter(r, np.ones(r.capacity, bool)),
-        lambda r: js.concatenate([r, r], axis=1),
-        lambda r: js.take(r, [0, 1, 2], capacity=99),
-        lambda r: js.slice(r, 0, length=9, clip=True),
-    ],
-)
-def test_the_sequence_that_went_wrong_is_nan(fn, first, then):
+def test_the_sequence_that_went_wrong_is_nan_after_any_op(fn, first):
     """In each case it is the middle one, and the one before it is still right."""
-    means = jax.jit(lambda offsets: js.mean(then(fn(offsets))))(THREE.offsets)
-    assert means[0].mean() == first
-    assert np.isnan(means[1]).all()
+    bad = jax.jit(fn)(THREE.offsets)
+    for then in LATER_OPS:
+        means = then(bad)
+        assert means[0].mean() == first
+        assert np.isnan(means[1]).all()

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from jaxseq._base.platform import force
 from tests.support import (
     assert_close,
     cheap_options,
+    kernels_of,
     normal,
     offsets_of,
     random_batch,
@@ -59,7 +59,7 @@ def test_fused_equals_unfused(op):
         return x * SCALE + SHIFT
 
     def loss(y, r):
-        result = op.fn(r.with_values(y))
+        result = op(r.with_values(y))
         return weighted_sum(result), result
 
     fused = each(
@@ -90,7 +90,7 @@ def test_fused_equals_unfused(op):
 @pytest.fixture
 def platform(request):
     """Unlike the shared fixture, this compiles every platform's kernels as users do."""
-    with force(request.param):
+    with kernels_of(request.param):
         yield
 
 

@@ -28,9 +28,8 @@ def leaves(nested, depth):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op.nests], ids=repr)
-@pytest.mark.sweep
 def test_ops_act_on_the_innermost_level(op):
-    for levels, fn in [(2, op.fn), (3, jax.jit(op.fn))]:
+    for levels, fn in [(2, op), (3, jax.jit(op))]:
         r = deep_batch(levels)
         result = fn(r)
         assert js.is_valid(result)
@@ -38,15 +37,17 @@ def test_ops_act_on_the_innermost_level(op):
             x.tolist() for x in r.levels[:-1]
         ]
         got = leaves(rows(result), levels - 1)
-        for mine, seq in zip(got, leaves(rows(r), levels - 1), strict=True):
-            assert_close(mine, op.reference(np.float64(seq)))
+        with np.errstate(all="ignore"):  # The reference reads the outer tail too.
+            expected = op.expected(r)[:4]
+        for mine, theirs in zip(got, expected, strict=True):
+            assert_close(mine, theirs)
         assert not tail_of(result).any()
     overrun = js.Ragged.unchecked(r.values.values.values[:9], r.levels[-1])
     assert not js.is_valid(
         fn(js.Ragged.unchecked(js.Ragged.unchecked(overrun, r.levels[1]), r.offsets))
     )
     if op.smooth:
-        grad = gradient(op.fn, r)
+        grad = gradient(op, r)
         assert np.isfinite(grad).all()
         assert not grad[7:].any()
 
@@ -66,7 +67,7 @@ def test_outermost_ops(data, levels, room):
         lists(jax.jit(lambda r, i: js.take(r, i, capacity=room))(r, np.array([2, 0, 2]))) == picked
     )
     assert lists(jax.jit(lambda r: js.concatenate([r, r * 1], axis=0))(r)) == data + data
-    assert lists(js.group_by(r, [1, 2, 1], 2)) == [[], [data[0], data[2]]]
+    assert lists(js.group_by(r, [1, 2, 1], 2, drop=True)) == [[], [data[0], data[2]]]
     assert lists(js.from_lengths(r, [1, 2])) == [data[:1], data[1:]]
 
 

@@ -49,14 +49,13 @@ def batches(draw, longest=40, dtypes=("float32",), special=False):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if not op.slow], ids=repr)
-@pytest.mark.sweep
 def test_random_batches_match_the_reference(op):
-    fn, exact = jax.jit(op.fn), op.name.split()[0] in EXACT.split()
+    fn, exact = jax.jit(op), op.name.split()[0] in EXACT.split()
 
     @given(batches(T if op.padded else 40, ("float32", "int32") if exact else ("float32",), exact))
     def check(r):
         with np.errstate(all="ignore"):
-            assert_rows(fn(r), [op.reference(np.float64(seq)) for seq in rows(r)], 3e-5)
+            assert_rows(fn(r), op.expected(r), 3e-5)
 
     check()
 

@@ -4,10 +4,12 @@ Each runs on the kernels of every platform, forced onto the device at hand, and 
 and dtype promotion set to raise, which is half of rule 8.
 """
 
+import dataclasses
 import functools
+import inspect
+import itertools
 import re
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,12 +25,15 @@ from tests.support import (
     assert_rows,
     assert_trees_close,
     count_compilations,
+    kernels_of,
+    missing,
     normal,
     offsets_of,
     random_batch,
     rows,
     stack,
     tail_of,
+    two_devices,
 )
 from tests.table import BASIC, EXEMPT, OPS
 
@@ -52,15 +57,13 @@ cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat res
 lstm_cell lstm rnn ctc_loss ctc_align ctc_decode viterbi edit_distance
 """
 OTHERS = [op for op in OPS if op.name not in BASIC]
-USUAL = [(op, on) for op in OPS for on in platform.PLATFORMS if on == "cpu" or op.name in BASIC]
-EXHAUSTIVE = [(op, "tpu") for op in OTHERS if op.name.split()[0] not in COMBINED.split()]
+CASES = [
+    *((op, on) for op in OPS for on in platform.PLATFORMS if on == "cpu" or op.name in BASIC),
+    *((op, "tpu") for op in OTHERS if op.name.split()[0] not in COMBINED.split()),
+]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*USUAL, *(pytest.param(case, marks=pytest.mark.exhaustive) for case in EXHAUSTIVE)],
-    ids=lambda case: "{} on {}".format(*case),
-)
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "{} on {}".format(*case))
 def case(request):
     """Module scope runs all rules on one op in a row, so that they share compiled code."""
     yield request.param
@@ -71,7 +74,7 @@ def case(request):
 
 @pytest.fixture
 def op(case):
-    with platform.force(case[1]):
+    with kernels_of(case[1]):
         yield case[0]
 
 
@@ -79,33 +82,74 @@ def batch(lengths=LENGTHS, row=(2,), **options):
     return random_batch(lengths, row, CAPACITY, **options)
 
 
-def expected(op, r):
-    return [op.reference(seq.astype(np.float64)) for seq in rows(r)]
+def inputs_of(op, r, seed=0):
+    """Every float argument by name. One with a row for each slot gets the tail of the batch."""
+    values, inputs = np.asarray(r.values), op.arguments(r, seed)
+    for name in (name for name in inputs if op.per(name) == "slot"):
+        inputs[name][r.offsets[-1] :] = values.flat[-1] if values.size else 0
+    return {"values": values, **inputs}
 
 
-def loss(op, values, offsets):
+def apply(op, inputs, offsets):
+    arguments = dict(inputs)
+    return op(js.Ragged.unchecked(arguments.pop("values"), offsets), arguments)
+
+
+def reference(op, inputs, offsets):
+    arguments = dict(inputs)
+    return op.on_each(arguments.pop("values"), offsets, arguments)
+
+
+def loss(op, inputs, offsets):
     """A scalar that is not linear in the result, and the result."""
-    result = op.fn(js.Ragged.unchecked(values, offsets))
+    result = apply(op, inputs, offsets)
     out = result.values if isinstance(result, js.Ragged) else result
-    return (jnp.sin(out + 1).sum() if op.smooth else values[:0].sum()), result
+    return (jnp.sin(out + 1).sum() if op.smooth else inputs["values"][:0].sum()), result
 
 
-def reference_loss(op, values, offsets):
-    seqs = np.split(values, offsets[1:])[:-1]
-    return sum((np.sin(op.reference(seq) + 1) - np.sin(1)).sum() for seq in seqs)
+def reference_loss(op, inputs, offsets, direction, step):
+    """In float64, `step` along the `direction` that some of the inputs have."""
+    moved = {name: np.float64(inputs[name]) + step * np.float64(d) for name, d in direction.items()}
+    return sum((np.sin(y + 1) - np.sin(1)).sum() for y in reference(op, inputs | moved, offsets))
 
 
-def gradient_and_result(op):
+def direction_of(inputs):
+    return {name: normal(*x.shape, seed=i) for i, (name, x) in enumerate(inputs.items(), 3)}
+
+
+def gradients_and_result(op):
     return jax.grad(functools.partial(loss, op), has_aux=True)
 
 
 @functools.cache
 def compiled(op):
-    return jax.jit(gradient_and_result(op))
+    return jax.jit(gradients_and_result(op))
 
 
 def run(op, r):
-    return compiled(op)(r.values, r.offsets)
+    return compiled(op)(inputs_of(op, r), r.offsets)
+
+
+def rows_by_owner(op, grads, offsets):
+    """For each argument that sequences do not share, the gradient that each of them has."""
+    pers = {name: "slot" if name == "values" else op.per(name) for name in grads}
+    return [
+        rows(js.Ragged.unchecked(grad, offsets) if pers[name] == "slot" else grad)
+        for name, grad in grads.items()
+        if pers[name] != "batch"
+    ]
+
+
+def assert_as_reference(op):
+    """The result, and the gradient of each argument by finite differences of the reference."""
+    r = batch()
+    inputs, (grads, result) = inputs_of(op, r), run(op, r)
+    assert_rows(result, op.expected(r))
+    assert not grads["values"][USED:].any()
+    for name, d in direction_of(inputs).items() if op.smooth else ():
+        at = [reference_loss(op, inputs, r.offsets, {name: d}, step) for step in (-1e-5, 1e-5)]
+        assert grads[name].any(), name
+        assert_close(np.vdot(grads[name], d), (at[1] - at[0]) / 2e-5, 1e-4)
 
 
 def test_every_public_name_is_in_the_table_or_exempt():
@@ -114,32 +158,93 @@ def test_every_public_name_is_in_the_table_or_exempt():
     assert not tested & set(EXEMPT)
 
 
-@pytest.mark.parametrize("on", ["gpu", "tpu"])
-@pytest.mark.parametrize("other", OTHERS, ids=repr)
-def test_the_kernels_for_an_accelerator_agree(other, on):
+def test_the_result_and_gradients_are_those_of_the_reference(op):
+    assert_as_reference(op)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [(op, on) for op in OTHERS for on in ("gpu", "tpu") if (op, on) not in CASES],
+    ids=lambda other: "{} on {}".format(*other),
+)
+def test_the_kernels_for_an_accelerator_agree(other):
+    with kernels_of(other[1]):
+        assert_as_reference(other[0])
+
+
+def test_rule_1_the_gradient_of_each_argument_alone_equals_that_of_all(op):
+    if not op.takes:
+        pytest.skip(f"{op} has one float argument.")
     r = batch()
-    with platform.force(on):
-        grad, result = run(other, r)
-    assert_rows(result, expected(other, r))
-    x, direction = np.float64(r.values), np.float64(normal(CAPACITY, 2, seed=3))
-    assert not grad[USED:].any()
-    if other.smooth:
-        at = [
-            reference_loss(other, x + h * direction, np.asarray(r.offsets)) for h in (-1e-4, 1e-4)
-        ]
-        assert_close(np.vdot(grad, direction), (at[1] - at[0]) / 2e-4, 1e-4)
+
+    @jax.jit
+    def one_by_one(inputs, offsets):
+        def alone(name):
+            return jax.grad(lambda x: loss(op, inputs | {name: x}, offsets)[0])(inputs[name])
+
+        return {name: alone(name) for name in inputs}
+
+    assert_trees_close(one_by_one(inputs_of(op, r), r.offsets), run(op, r)[0])
+
+
+def test_rule_1_data_parallel_gradients_equal_those_of_one_device(op):
+    """Each device has its own values and lengths, and all share the weights."""
+    batches = [batch(), batch(OTHER_LENGTHS, seed=1)]
+    own = [inputs_of(op, r, seed) for seed, r in enumerate(batches)]
+    weights = {name: own[0][name] for name in op.takes if op.per(name) == "batch"}
+    own = [{name: x for name, x in inputs.items() if name not in weights} for inputs in own]
+
+    @jax.shard_map(mesh=two_devices(), in_specs=(P(), P("d"), P("d")), out_specs=(P(), P("d")))
+    def sharded(weights, *shard):
+        inputs, offsets = jax.tree.map(lambda x: x[0], shard)
+        value, result = loss(op, weights | inputs, offsets)
+        return jax.lax.psum(value, "d"), jax.tree.map(lambda x: x[None], result)
+
+    step = jax.jit(jax.grad(sharded, (0, 1), has_aux=True))
+    (of_weights, of_own), results = step(weights, stack(own), stack([r.offsets for r in batches]))
+    grads, expected = stack(
+        [compiled(op)(weights | x, r.offsets) for x, r in zip(own, batches, strict=True)]
+    )
+    assert_trees_close(results, expected)
+    assert_trees_close(of_own, {name: grads[name] for name in of_own})
+    assert_trees_close(of_weights, {name: grads[name].sum(0) for name in weights})
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """How many programs each call of a public function or operator has compiled."""
+    counts = []
+
+    def counting(fn):
+        def counted(*args, **options):
+            with count_compilations() as seen:
+                result = fn(*args, **options)
+            counts.append(len(seen))
+            return result
+
+        return counted
+
+    for name in (name for name in js.__all__ if inspect.isfunction(getattr(js, name))):
+        monkeypatch.setattr(js, name, counting(getattr(js, name)))
+    for name in ("map", "__getitem__", "__mul__", "__rtruediv__", "__matmul__"):
+        monkeypatch.setattr(js.Ragged, name, counting(getattr(js.Ragged, name)))
+    return counts, counting
 
 
 @pytest.mark.unforced
-@pytest.mark.sweep
-def test_rule_1_eager_calls_compile_once(op):
-    first, second = batch(), batch(OTHER_LENGTHS, seed=1)
-    with count_compilations() as seen:
-        assert_rows(op.fn(first), expected(op, first))
-    assert len(seen) <= 1 or not op.single
-    with count_compilations() as seen:
-        assert_rows(op.fn(second), expected(op, second))
-    assert not seen
+def test_rules_1_and_2_an_eager_call_compiles_once_whatever_the_lengths(op, compilations):
+    counts, counting = compilations
+    if op.fn.__module__.startswith("jaxseq"):
+        op = dataclasses.replace(op, fn=counting(op.fn))
+    first = op(batch())
+    assert max(counts) <= 1
+    assert_rows(first, op.expected(batch()))
+    for r in (batch(OTHER_LENGTHS, seed=1), batch([0] * 6)):
+        with count_compilations() as seen:
+            result = op(r)
+        assert not seen
+        assert jax.tree.map(np.shape, result) == jax.tree.map(np.shape, first)
+        assert_rows(result, op.expected(r))
 
 
 def test_rule_1_derivatives_match_finite_differences(op):
@@ -147,131 +252,126 @@ def test_rule_1_derivatives_match_finite_differences(op):
     if not op.smooth:
         pytest.skip(f"{op} gives integers or booleans, which have no derivative.")
     r = batch()
-    x, offsets, direction = (
-        np.float64(r.values),
-        np.asarray(r.offsets),
-        np.float64(normal(CAPACITY, 2, seed=3)),
-    )
-    at = [reference_loss(op, x + step * direction, offsets) for step in (-1e-4, 0, 1e-4)]
+    inputs, offsets = jax.tree.map(np.float64, inputs_of(op, r)), np.asarray(r.offsets)
+    direction = jax.tree.map(np.float64, direction_of(inputs))
+    at = [reference_loss(op, inputs, offsets, direction, step) for step in (-1e-4, 0, 1e-4)]
 
-    def derivatives(x, offsets):
-        both = jax.value_and_grad(lambda x: loss(op, x, offsets)[0])
-        (_, grad), (slope, curve) = jax.jvp(both, (x,), (direction,))
-        return jnp.vdot(grad, direction), slope, jnp.vdot(curve, direction)
+    def along(tree):
+        return sum(jnp.vdot(tree[name], d) for name, d in direction.items())
+
+    def derivatives(inputs, offsets):
+        both = jax.value_and_grad(lambda inputs: loss(op, inputs, offsets)[0])
+        (_, grads), (slope, curve) = jax.jvp(both, (inputs,), (direction,))
+        return along(grads), slope, along(curve)
 
     with jax.enable_x64(True):
-        reverse, forward, second = jax.jit(derivatives)(x, offsets)
+        reverse, forward, second = jax.jit(derivatives)(inputs, offsets)
         assert reverse.dtype == np.float64
     assert_close(reverse, (at[2] - at[0]) / 2e-4)
     assert_close(forward, (at[2] - at[0]) / 2e-4)
     assert_close(second, (at[2] - 2 * at[1] + at[0]) / 1e-8, 1e-4)
 
 
-@pytest.mark.sweep
 def test_rule_1_vmap(op):
-    """Over values alone, and that over offsets alone. The next test begins with offsets."""
-    pair = [batch(tail=1), batch(OTHER_LENGTHS, seed=1)]
-    over_values = jax.vmap(op.fn, [js.Ragged.unchecked(0, None)])
-    result = jax.jit(jax.vmap(over_values, [js.Ragged.unchecked(None, 0)]))(stack(pair))
-    singles = [stack([run(op, a.with_values(b.values))[1] for b in pair]) for a in pair]
+    """Over the floats alone, and that over offsets alone. The next test begins with offsets."""
+    pair = [batch(tail=1), batch(OTHER_LENGTHS, seed=1, tail=1)]
+    inputs, offsets = [inputs_of(op, r, i) for i, r in enumerate(pair)], [r.offsets for r in pair]
+    over_floats = jax.vmap(functools.partial(apply, op), (0, None))
+    result = jax.jit(jax.vmap(over_floats, (None, 0)))(stack(inputs), stack(offsets))
+    singles = [stack([compiled(op)(x, cuts)[1] for x in inputs]) for cuts in offsets]
     assert_trees_close(result, stack(singles))
 
 
 def test_rule_1_grad_of_shard_map_vmap_scan_and_remat(op):
-    """Replicated values beside sharded offsets, one shard of which is empty."""
-    values = batch(tail=1).values
+    """Replicated floats beside sharded offsets, one shard of which is empty."""
+    inputs = inputs_of(op, batch(tail=1))
     offsets = np.stack([offsets_of(n) for n in (LENGTHS, OTHER_LENGTHS, [0] * 6, [0] * 6)])
-    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
 
-    @jax.shard_map(mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"), check_vma=True)
-    def sharded(values, offsets):
-        one = jax.checkpoint(lambda offsets: loss(op, values, offsets))
+    @jax.shard_map(mesh=two_devices(), in_specs=(P(), P("d")), out_specs=P("d"), check_vma=True)
+    def sharded(inputs, offsets):
+        one = jax.checkpoint(lambda offsets: loss(op, inputs, offsets))
         return jax.lax.map(jax.vmap(one), offsets[None])
 
-    def summed(values):
-        losses, results = sharded(values, offsets)
+    def summed(inputs):
+        losses, results = sharded(inputs, offsets)
         return losses.sum(), jax.tree.map(lambda x: x.reshape(4, *x.shape[2:]), results)
 
-    grad, results = jax.jit(jax.grad(summed, has_aux=True))(values)
-    singles = [compiled(op)(values, jnp.asarray(cuts)) for cuts in offsets]
-    assert_close(grad, sum(single[0] for single in singles))
-    assert_trees_close(results, stack([single[1] for single in singles]))
+    grads, results = jax.jit(jax.grad(summed, has_aux=True))(inputs)
+    singles = stack([compiled(op)(inputs, jnp.asarray(cuts)) for cuts in offsets])
+    assert_trees_close(grads, jax.tree.map(lambda x: x.sum(0), singles[0]))
+    assert_trees_close(results, singles[1])
 
 
 @pytest.mark.unforced
-@pytest.mark.sweep
 def test_rule_1_exports_for_every_platform(op):
     r = batch()
-    exported = jax.export.export(compiled(op), platforms=["cpu", "cuda", "tpu"])(
-        r.values, r.offsets
-    )
+    args = inputs_of(op, r), r.offsets
+    exported = jax.export.export(compiled(op), platforms=["cpu", "cuda", "tpu"])(*args)
     assert "callback" not in exported.mlir_module()
     restored = jax.export.deserialize(exported.serialize())
-    assert_trees_close(restored.call(r.values, r.offsets), run(op, r))
+    assert_trees_close(restored.call(*args), run(op, r))
 
 
-@pytest.mark.unforced
-@pytest.mark.sweep
-def test_rule_2_new_lengths_never_retrace(op):
-    chex.clear_trace_counter()
-    traced_once = jax.jit(chex.assert_max_traces(lambda r: op.fn(r), n=1))
-    for lengths in (LENGTHS, OTHER_LENGTHS, [0] * 6):
-        r = batch(lengths, row=())
-        assert_rows(traced_once(r), expected(op, r))
-
-
-@pytest.mark.sweep
 def test_rule_2_no_array_grows_with_both_sizes(op):
     count, capacity = 10_007, 100_003
-    shapes = (
-        jax.ShapeDtypeStruct((capacity, 2), "float32"),
-        jax.ShapeDtypeStruct((count + 1,), "int32"),
-    )
-    sizes = re.findall(r"tensor<([\dx]+)x", compiled(op).lower(*shapes).as_text())
-    assert max(np.prod([int(n) for n in size.split("x")]) for size in set(sizes)) <= 16 * capacity
+    r = random_batch([0] * count, (2,), capacity)
+    text = compiled(op).lower(inputs_of(op, r), r.offsets).as_text()
+    sizes = set(re.findall(r"tensor<([\dx]+)x", text))
+    assert max(np.prod([int(n) for n in size.split("x")]) for size in sizes) <= 16 * capacity
 
 
 @pytest.mark.parametrize("row", [(), (2,)], ids=["1-D", "2-D"])
 def test_rule_3_the_tail_is_inert(op, row):
-    grad, result = run(op, batch(row=row, tail=0))
-    assert_rows(result, expected(op, batch(row=row)))
-    assert np.isfinite(grad).all()
-    assert not grad[USED:].any()
+    grads, result = run(op, batch(row=row, tail=0))
+    assert_rows(result, op.expected(batch(row=row)))
+    assert all(np.isfinite(grad).all() for grad in grads.values())
+    for name in ["values", *(name for name in op.takes if op.per(name) == "slot")]:
+        assert not np.asarray(grads[name])[USED:].any()
     for tail in (np.nan, np.inf, -np.inf, 1e30):
-        assert_trees_close(run(op, batch(row=row, tail=tail)), (grad, result), 0)
+        assert_trees_close(run(op, batch(row=row, tail=tail)), (grads, result), 0)
+
+
+POISONED = [(1, 0), (1, 2), (1, 4), (3, 5), (4, 6), (4, 9)]
+"""Sequences, and a slot of each."""
+
+
+def poisoned(slot, poison):
+    values = np.array(batch().values)
+    values[slot] = poison
+    return batch().with_values(values)
 
 
 def test_rule_4_sequences_are_isolated(op):
-    r = batch()
-    grad, result = run(op, r)
-    for victim, slot in [(1, 0), (1, 4), (3, 5), (4, 6), (4, 9)]:
-        for poison in (np.nan, np.inf, 1e30):
-            values = np.array(r.values)
-            values[slot] = poison
-            their_grad, their_result = run(op, r.with_values(values))
-            for clean, dirty in [
-                (result, their_result),
-                (r.with_values(grad), r.with_values(their_grad)),
-            ]:
-                for i in set(range(len(r))) - {victim}:
-                    assert_close(rows(dirty)[i], rows(clean)[i], 0)
+    def sequences(r):
+        grads, result = run(op, r)
+        return [rows(result), *rows_by_owner(op, grads, r.offsets)]
+
+    clean = sequences(batch())
+    for (victim, slot), poison in itertools.product(POISONED, [np.nan, np.inf, 1e30]):
+        for mine, theirs in zip(sequences(poisoned(slot, poison)), clean, strict=True):
+            for i in set(range(len(LENGTHS))) - {victim}:
+                assert_close(mine[i], theirs[i], 0)
+
+
+def test_rule_5_empty_sequences_are_ordinary(op):
+    r = batch([0] * 6)
+    grads, result = run(op, r)
+    assert_rows(result, op.expected(r))
+    assert_close(grads["values"], np.zeros((CAPACITY, 2)), 0)
+    assert all(np.isfinite(grad).all() for grad in grads.values())
 
 
 @pytest.mark.parametrize(
-    ("lengths", "capacity"),
-    [([0] * 6, CAPACITY), ([], 3), ([0, 0], 0), ([], 0)],
-    ids=["all empty", "B=0", "N=0", "both"],
+    ("lengths", "capacity"), [([], 3), ([0, 0], 0), ([], 0)], ids=["B=0", "N=0", "both"]
 )
-@pytest.mark.sweep
-def test_rule_5_empty_is_ordinary(op, lengths, capacity):
+def test_rule_5_zero_sizes_are_ordinary(op, lengths, capacity):
     r = random_batch(lengths, (2,), capacity)
-    grad, result = run(op, r)
-    assert_rows(result, expected(op, r))
-    assert_close(grad, np.zeros((capacity, 2)), 0)
+    grads, result = run(op, r)
+    assert_rows(result, op.expected(r))
+    assert_close(grads["values"], np.zeros((capacity, 2)), 0)
 
 
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
-@pytest.mark.sweep
 def test_rule_6_result_dtypes_are_those_of_jnp(op, x64):
     floats = ["float16", "float32"] if x64 else ["float16", "bfloat16"]
     others = ["int64", "uint8"] if x64 else ["int8", "int32", "uint32", "bool"]
@@ -279,24 +379,24 @@ def test_rule_6_result_dtypes_are_those_of_jnp(op, x64):
         for dtype in floats + ([] if op.floats else others):
             values = jax.ShapeDtypeStruct((CAPACITY, 2), dtype)
             r = js.Ragged.unchecked(values, jax.ShapeDtypeStruct((7,), "int32"))
-            result = jax.eval_shape(op.fn, r)
+            result = jax.eval_shape(op, r)
             with jax.numpy_dtype_promotion("standard"):
                 assert result.dtype == jax.eval_shape(op.dtype, values).dtype, dtype
             if isinstance(result, js.Ragged):
                 assert result.offsets.dtype == np.int32
 
 
-@pytest.mark.sweep
 def test_rule_6_values_in_half_precision_and_integers(op):
     r = batch()
     half = r.with_values(np.asarray(r.values).astype(jnp.bfloat16))
-    grad, result = run(op, half)
-    assert_rows(result, expected(op, half), 2**-6)
-    assert grad.dtype == jnp.bfloat16
-    assert np.isfinite(np.float32(grad)).all()
+    grads, result = run(op, half)
+    assert_rows(result, op.expected(half), 2**-6)
+    for grad in grads.values():
+        assert grad.dtype == jnp.bfloat16
+        assert np.isfinite(np.float32(grad)).all()
     if not op.floats:
         small = r.with_values(np.random.default_rng(0).integers(0, 3, (CAPACITY, 2), np.uint8))
-        assert_rows(op.fn(small), expected(op, small))
+        assert_rows(op(small), op.expected(small))
 
 
 def test_rule_7_invalid_input_is_never_hidden(op):
@@ -304,31 +404,41 @@ def test_rule_7_invalid_input_is_never_hidden(op):
         pytest.skip(f"{op} takes no offsets. Its own bad input is in test_errors.")
     overrun = js.Ragged.unchecked(batch(tail=1).values, jnp.asarray(offsets_of([0, 5, 0, 1, 4, 4])))
     with pytest.raises(ValueError, match="past the capacity"):
-        op.fn(overrun)
+        op(overrun)
     result = run(op, overrun)[1]
-    if isinstance(result, js.Ragged) and op.name not in ("from_padded", "from_mask"):
-        assert not js.is_valid(result)
-    else:
-        assert_close(rows(result)[1], op.reference(np.float64(overrun.values[:5])))
-        assert not op.smooth or np.isnan(rows(result)[-1]).any()
+    sequences = rows(result)
+    if op.name != "concatenate 0":  # It reads a second copy, which comes after the bad sequence.
+        assert_close(sequences[1], op.expected(batch(tail=1))[1])
+    if op.padded and op.name != "to_padded":  # These see only the padded row, which is NaN.
+        assert np.isnan(sequences[-1]).any()
+        return
+    assert not isinstance(result, js.Ragged) or not js.is_valid(result)
+    assert sequences[-1].size
+    assert_close(sequences[-1], np.full_like(sequences[-1], missing(result.dtype)))
 
 
-@pytest.mark.sweep
+def test_rule_7_nan_is_never_swallowed(op):
+    for victim, slot in POISONED:
+        r = poisoned(slot, np.nan)
+        with np.errstate(all="ignore"):
+            expected = op.expected(r)[victim]
+        assert np.isnan(rows(run(op, r)[1])[victim]).any() == np.isnan(expected).any()
+
+
 def test_rule_8_checkify_finds_no_bad_index(op):
     # checkify itself fails on a mapped dynamic_update_slice, so these two are called directly.
     direct = {
         "paste": lambda r: js.paste(r.values, r.values, r.offsets[1:3]),
-        "strided_copy": lambda r: table.strided_copy(r.values, r.offsets[-1]),
+        "strided_copy": lambda r: table.strided_copy(r.values, r.offsets[-1], r.values[:2]),
     }
-    checked = checkify.checkify(jax.jit(direct.get(op.name, op.fn)), checkify.index_checks)
+    checked = checkify.checkify(jax.jit(direct.get(op.name, op)), checkify.index_checks)
     assert jax.jit(checked)(batch(tail=0))[0].get() is None
 
 
-@pytest.mark.sweep
 def test_rule_8_debug_nans(op):
     """Differentiating eagerly exposes every residual to the check."""
     r = batch(tail=0)
     with jax.debug_nans(True):
-        grad, result = gradient_and_result(op)(r.values, r.offsets)
-    assert_trees_close((grad, result), run(op, r))
+        grads, result = gradients_and_result(op)(inputs_of(op, r), r.offsets)
+    assert_trees_close((grads, result), run(op, r))
     assert not isinstance(result, js.Ragged) or not tail_of(result).any()

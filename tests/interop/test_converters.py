@@ -1,4 +1,4 @@
-"""Arrow, Awkward and torch, against the real libraries."""
+"""Arrow and Awkward, against the real libraries."""
 
 import sys
 
@@ -8,8 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
-from torch.nn.utils.rnn import pack_sequence
 
 import jaxseq as js
 from tests.support import lists
@@ -87,33 +85,6 @@ def test_round_trips_leave_the_tail_behind(data, capacity, dtype):
     for back in (js.from_arrow(js.to_arrow(r)), js.from_awkward(js.to_awkward(r))):
         assert (lists(back), len(back.levels)) == (data, len(capacity))
         assert back.dtype == (np.float32 if dtype == jnp.bfloat16 else dtype)
-    if len(capacity) == 1:
-        back = js.from_torch(js.to_torch(r))
-        assert (lists(back), back.dtype) == (data, dtype)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
-def test_from_torch(dtype):
-    seqs = [[1], [2, 3, 4], [5, 6], [7]]
-    tensors = [torch.tensor(seq, dtype=dtype) for seq in seqs]
-    nested = torch.nested.nested_tensor(
-        tensors, layout=torch.jagged, requires_grad=dtype != torch.int64
-    )
-    for t in (nested, pack_sequence(tensors, enforce_sorted=False)):
-        assert lists(js.from_torch(t)) == seqs
-        assert js.from_torch(t).dtype.name == str(dtype)[6:].replace("64", "32")
-    assert lists(js.from_torch(pack_sequence(tensors[1:]))) == seqs[1:]
-    assert [t.tolist() for t in js.to_torch(js.from_torch(nested)).unbind()] == seqs
-
-
-def test_from_torch_with_holes_and_a_late_start():
-    padded = torch.arange(8.0).reshape(2, 4)
-    holes = torch.nested.narrow(
-        padded, 1, torch.tensor([1, 2]), torch.tensor([2, 1]), layout=torch.jagged
-    )
-    assert lists(js.from_torch(holes)) == [[1, 2], [6]]
-    late = torch.nested.nested_tensor_from_jagged(padded.ravel(), torch.tensor([2, 3, 5]))
-    assert lists(js.from_torch(late)) == [[2], [3, 4]]
 
 
 @pytest.mark.parametrize(
@@ -131,13 +102,6 @@ def test_from_torch_with_holes_and_a_late_start():
         (lambda: js.from_awkward(ak.Array([[1, None]])), ValueError, "null elements"),
         (lambda: js.from_awkward(ak.Array(["ab"])), TypeError, "lists of booleans or numbers"),
         (lambda: js.from_awkward(ak.Array([[{"x": 1}]])), TypeError, "one field at a time"),
-        (lambda: js.from_torch(torch.ones(2)), TypeError, "from_padded"),
-        (
-            lambda: js.from_torch(js.to_torch(js.from_list(PAIRS)).transpose(1, 2)),
-            ValueError,
-            "axis 1",
-        ),
-        (lambda: js.to_torch(js.from_list(NESTED, levels=2)), ValueError, "nested"),
     ],
 )
 def test_errors(call, error, message):

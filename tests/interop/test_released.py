@@ -18,12 +18,21 @@ from tests.support import assert_trees_close, normal
 
 RELEASES = sorted(Path(write.__file__).parent.glob("*/interface.json"))
 # A default may change only where leaving the argument out still does what it did.
-NEW_DEFAULTS = {("top_k", "axis"): "None", ("kth_value", "axis"): "None"}
+NEW_DEFAULTS = {
+    ("top_k", "axis"): "None",
+    ("kth_value", "axis"): "None",
+    ("windows", "start"): "None",
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
 def release(request):
     return request.param.parent
+
+
+@pytest.fixture
+def state(release):
+    return write.state(json.loads((release / "interface.json").read_text()))
 
 
 def assert_same(got, expected):
@@ -32,8 +41,8 @@ def assert_same(got, expected):
     assert_trees_close(got, expected, 1e-6)
 
 
-def test_there_is_a_release():
-    assert RELEASES
+def test_both_formats_are_here():
+    assert [path.parent.name for path in RELEASES] == ["cf57caf", "f7b436a"]
 
 
 def test_every_call_that_was_legal_still_is(release):
@@ -57,17 +66,17 @@ def test_top_k_of_an_array_still_defaults_to_its_last_axis():
     assert_same(js.kth_value(x, 2), js.kth_value(x, 2, axis=-1))
 
 
-def test_a_pickle_opens(release):
-    assert_same(pickle.loads((release / "state.pickle").read_bytes()), write.state())
+def test_a_pickle_opens(release, state):
+    assert_same(pickle.loads((release / "state.pickle").read_bytes()), state)
 
 
-def test_a_checkpoint_opens(release):
-    blank = jax.tree.map(jnp.zeros_like, write.state())
+def test_a_checkpoint_opens(release, state):
+    blank = jax.tree.map(jnp.zeros_like, state)
     with ocp.StandardCheckpointer() as checkpointer:
-        assert_same(checkpointer.restore(release / "checkpoint", blank), write.state())
+        assert_same(checkpointer.restore(release / "checkpoint", blank), state)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="It was exported for a CPU.")
-def test_an_export_runs(release):
+def test_an_export_runs(release, state):
     exported = jax.export.deserialize(bytearray((release / "model.export").read_bytes()))
-    assert_same(exported.call(write.state()), write.model(write.state()))
+    assert_same(exported.call(state), write.model(state))

@@ -13,7 +13,6 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,12 +37,16 @@ def arrays(seqs, dtype):
 
 
 def tensors(seqs, dtype):
+    import torch
+
     return [torch.from_numpy(np.array(seq or [], dtype)) for seq in seqs]
 
 
-def strided_nested(parts):
+def nested(parts, layout):
+    import torch
+
     with warnings.catch_warnings(action="ignore"):  # torch calls its default layout a prototype.
-        return torch.nested.nested_tensor(parts)
+        return torch.nested.nested_tensor(parts, layout=getattr(torch, layout))
 
 
 def batched(examples):
@@ -85,13 +88,18 @@ SOURCES = {
     "big-endian rows": lambda s, t: rows_of(arrays(s, np.dtype(t).newbyteorder(">"))),
     "unmasked": lambda s, t: js.from_list([np.ma.array(x or [], t) for x in s]),
     "pandas of arrays": lambda s, t: js.from_list(through_parquet(arrow(s, t)).to_pandas()),
+}
+TENSORS = {
     "tensors": lambda s, t: js.from_list(tensors(s, t)),
     "rows of tensors": lambda s, t: rows_of(tensors(s, t)),
-    "strided": lambda s, t: js.from_torch(strided_nested(tensors(s, t))),
-    "jagged": lambda s, t: js.from_torch(
-        torch.nested.nested_tensor(tensors(s, t), layout=torch.jagged)
-    ),
+    "strided": lambda s, t: js.from_torch(nested(tensors(s, t), "strided")),
+    "jagged": lambda s, t: js.from_torch(nested(tensors(s, t), "jagged")),
 }
+SOURCES |= TENSORS
+every_source = pytest.mark.parametrize(
+    "source",
+    [pytest.param(x, marks=[pytest.mark.needs("torch")] * (x in TENSORS)) for x in SOURCES],
+)
 ELEMENTS = {
     np.int64: st.integers(-(2**31), 2**31 - 1),
     np.float64: st.floats(-1e6, 1e6) | st.sampled_from([np.nan, np.inf]),
@@ -109,7 +117,7 @@ def data(draw):
     return seqs, dtype
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@every_source
 @given(data())
 def test_every_source_gives_the_same_batch(source, data):
     seqs, dtype = data
@@ -127,11 +135,11 @@ def test_every_source_refuses_a_null_element(source, dtype):
     assert "1 null elements" in str(caught.value)
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_every_source_warns_once_of_merged_times_and_refuses_overflow(source):
-    with pytest.warns(UserWarning, match="Subtract an origin.*jax_enable_x64") as caught:
-        SOURCES[source]([TIMES[:1], [0.5], TIMES], np.float64)
-    assert [warning.filename for warning in caught] == [__file__]
+@every_source
+def test_every_source_refuses_to_ruin_times_or_to_overflow(source):
+    for times in ([TIMES[:1], [0.5], TIMES], [[1.7e9 + 70, 1.7e9 + 1900]]):
+        with pytest.raises(ValueError, match=r"Subtract an origin.*jax_enable_x64.*dtype="):
+            SOURCES[source](times, np.float64)
     with pytest.raises(ValueError, match="1099511627776, which int32 cannot hold"):
         SOURCES[source]([[2**40]], np.int64)
     with jax.enable_x64(True):
@@ -145,8 +153,9 @@ def test_every_source_warns_once_of_merged_times_and_refuses_overflow(source):
         np.random.default_rng(0).random(100_000),
         [6.02e23, 1e15, -1e30, np.inf, np.nan, 1e15],
         [TIMES[0]] * 3,
+        1.7e9 + 86_400.0 * np.arange(1000),
     ],
-    ids=["large", "small", "constants", "one time"],
+    ids=["large", "small", "constants", "one time", "days"],
 )
 def test_ordinary_floats_are_silent(values):
     assert_close(js.from_list([values]).values, np.float32(values), 0)
@@ -157,9 +166,8 @@ def test_ordinary_floats_are_silent(values):
     [
         (lambda: js.from_list([[16777217], [0.5], [16777219]]), 16777217),
         (lambda: js.from_list([[0.5, 16777217]]), 16777217),
-        (lambda: js.from_list([[20000001]], dtype=np.float32), 20000001),
-        (lambda: js.from_list([[2049, 0.5]], dtype=np.float16), 2049),
-        (lambda: js.from_list([np.array([257])], dtype=jnp.bfloat16), 257),
+        (lambda: js.from_list([np.float16([0.5]), [2049]]), 2049),
+        (lambda: js.from_arrow(pd.Series([[0.5], [16777217]])), 16777217),
         (lambda: js.from_lengths([16777217, 0.5], [2]), 16777217),
         (lambda: rows_of([[0.5], [16777217], [16777219]]), 16777217),
         (lambda: rows_of([[0.5, 16777217]]), 16777217),
@@ -167,10 +175,64 @@ def test_ordinary_floats_are_silent(values):
         (lambda: js.concatenate([js.from_list([[x]]) for x in (16777217, 0.5)], axis=0), 16777217),
     ],
 )
-def test_a_rounded_integer_gets_one_warning(call, value):
-    with pytest.warns(UserWarning, match=f"integer {value}") as caught:
+def test_a_rounded_integer_is_refused(call, value):
+    with pytest.raises(ValueError, match=f"integer {value}"):
         call()
-    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.c_[1.7e9 + 1830 * np.arange(9), 5e12 * np.arange(9)],
+        np.c_[1.7e9 + 86_400 * np.arange(9), 1.7e9 + 86_400 * np.arange(9) + 1830],
+        np.random.default_rng(0).permutation([2.0**24 + 1, 2.0**24, *2.0 ** np.arange(25, 50)]),
+    ],
+    ids=["a column of times", "starts and ends", "shuffled ids"],
+)
+def test_ruined_gaps_are_found_in_any_layout(values):
+    with pytest.raises(ValueError, match="Subtract an origin"):
+        js.from_lengths(values, [9])
+
+
+def test_a_dtype_that_is_given_may_round():
+    assert lists(js.from_list([TIMES, [16777217]], dtype=np.float32)) == [[1790000000] * 2, [2**24]]
+    assert lists(js.from_list([np.array([257])], dtype=jnp.bfloat16)) == [[256]]
+    with pytest.raises(ValueError, match="Subtract an origin"):
+        js.from_list([TIMES], dtype=float)  # That asks for more than float32 keeps.
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [np.float16([0.75, 1.5]), [0]],
+        [[np.float16(0.75)], None, [], [0]],
+        [np.int8([1]), np.array([]), np.uint8([200])],
+        [[1, 2], np.float32([0.5])],
+    ],
+    ids=str,
+)
+def test_pandas_cells_of_mixed_dtypes_give_what_their_rows_do(cells):
+    expected, series = rows_of(cells), pd.Series(cells, dtype=object)
+    for r in (js.from_arrow(series), batched(series.to_frame("x"))):
+        assert (r.dtype, lists(r)) == (expected.dtype, lists(expected))
+    deep = js.from_arrow(pd.Series([cells, None, cells[:1]]))
+    assert lists(deep) == [lists(expected), [], lists(expected)[:1]]
+
+
+def test_pandas_scalars_of_mixed_dtypes_are_not_truncated():
+    frame = pd.DataFrame({"y": pd.Series([np.float16(0.75), 2], dtype=object)})
+    assert next(js.batches(frame, capacity={}, num_sequences=2)).data["y"].tolist() == [0.75, 2]
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 5], [0, 3, 2]], ids=["past the end", "falling"])
+def test_a_malformed_arrow_array_is_refused(offsets):
+    """Some versions of pyarrow read JSON that starts `[null, 10]` as the first."""
+    buffer = np.int32([0, 2, 4])
+    table = pa.table({"x": pa.ListArray.from_arrays(buffer, [10, 1, 2, 3])})
+    buffer[:] = offsets
+    for read, source in [(js.from_arrow, table["x"]), (batched, table)]:
+        with pytest.raises(ValueError, match="malformed Arrow array"):
+            read(source)
 
 
 @pytest.mark.parametrize(

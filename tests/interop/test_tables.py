@@ -38,7 +38,32 @@ def parquet(folder):
     return path
 
 
+def with_index(folder, index):
+    """The file of a frame that has been filtered, or has an index of its own."""
+    path = parquet(folder)
+    pd.DataFrame(EXAMPLES, index=index).to_parquet(path)
+    return path
+
+
+def ipc_file(folder):
+    with pa.ipc.new_file(path := parquet(folder), TABLE.schema) as writer:
+        writer.write_table(TABLE, 7)
+    return pa.ipc.open_file(path.read_bytes())
+
+
+def filtered_dataset(folder):
+    extra = pa.Table.from_pylist([{**EXAMPLES[0], "index": -1}], TABLE.schema)
+    pq.write_table(pa.concat_tables([extra, TABLE]), path := parquet(folder))
+    return pq.ParquetDataset(path, filters=[("index", ">=", 0)])
+
+
+SQUARES, NAMES = np.arange(60) ** 2, pd.Index(map(str, range(60)), name="user")
 SOURCES = {
+    "ipc file": ipc_file,
+    "ParquetDataset": filtered_dataset,
+    "pandas index": lambda folder: pq.ParquetFile(with_index(folder, SQUARES)),
+    "pandas index of text": lambda folder: pyarrow.dataset.dataset(with_index(folder, NAMES)),
+    "pandas index in polars": lambda folder: pl.scan_parquet(with_index(folder, SQUARES)),
     "table": lambda _: TABLE,
     "record batch": lambda _: TABLE.to_batches()[0],
     "sliced chunks": lambda _: pa.concat_tables([TABLE[:0], TABLE[:13], TABLE[13:14], TABLE[14:]]),
@@ -65,7 +90,9 @@ def test_a_table_gives_the_batches_of_its_rows(source, shards, tmp_path, monkeyp
     assert_same_batches(SOURCES[source](tmp_path), EXAMPLES, **SIZES, num_shards=shards)
 
 
-@pytest.mark.parametrize("source", ["table", "parquet file", "dataset", "polars lazy", "datasets"])
+@pytest.mark.parametrize(
+    "source", ["table", "parquet file", "dataset", "polars lazy", "datasets", "pandas index"]
+)
 def test_tables_of_any_kinds_may_follow_each_other(source, tmp_path):
     several = (SOURCES[name](tmp_path) for name in (source, "pandas", source))
     assert_same_batches(several, EXAMPLES * 3, **SIZES)
@@ -156,6 +183,24 @@ def test_an_endless_stream_is_read_lazily():
     assert next(read) == 0
     assert sum(batch.mask.sum() for batch in itertools.islice(batches, 30)) < 120
     assert next(read) == 3
+
+
+@pytest.mark.parametrize("open_file", [pq.ParquetFile, pq.ParquetDataset, pyarrow.dataset.dataset])
+def test_a_file_of_long_rows_is_not_read_whole(open_file, tmp_path):
+    values = np.random.default_rng(0).random(400 * 50_000, np.float32)
+    table = pa.table({"x": pa.ListArray.from_arrays(np.arange(401) * 50_000, values)})
+    pq.write_table(table, tmp_path / "x", row_group_size=10, use_dictionary=False)
+    before = pa.total_allocated_bytes()
+    stream = js.batches(open_file(tmp_path / "x"), capacity={"x": 10**5}, num_sequences=2)
+    assert next(stream).mask.all()
+    assert pa.total_allocated_bytes() - before < values.nbytes / 3
+
+
+def test_a_typed_column_waits_for_its_trailing_shape():
+    table = pa.table({"x": [None] * 40_000 + [[[1.0, 2.0]]]})
+    batches = list(js.batches(table, capacity={"x": 4}, num_sequences=1000))
+    assert {batch.data["x"].values.shape for batch in batches} == {(4, 2)}
+    assert lists(batches[-1].data["x"])[0] == [[1, 2]]
 
 
 @pytest.mark.parametrize("shards", [None, 2])
@@ -255,6 +300,13 @@ def test_errors_name_the_column(columns, error, message, shards):
         list(js.batches(pa.table(columns), capacity={"x": 4}, num_sequences=2, num_shards=shards))
 
 
+INT128 = pl.Series([1], dtype=pl.Int128)
+PERIODS = pd.DataFrame({"x": [[1]], "month": pd.period_range("2020", periods=1, freq="M")})
+# As pyarrow reads a file of periods while pandas has not registered their type.
+MONTH = pa.field("month", pa.int64(), metadata={"ARROW:extension:name": "pandas.period"})
+ORDINALS = pa.schema([("x", pa.list_(pa.int64())), MONTH])
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -262,6 +314,12 @@ def test_errors_name_the_column(columns, error, message, shards):
         (lambda: pl.DataFrame({"x": [[1]], "title": ["a"]}), "Field 'title'"),
         (lambda: datasets.Dataset.from_dict({"x": [[1]], "title": ["a"]}), "Field 'title'.*text"),
         (lambda: [pa.table({"x": [[1]]}), {"x": [2]}], "Item 1 of examples is a dict.*only tables"),
+        (lambda: pl.DataFrame({"x": [[1]], "y": INT128}).lazy(), "Field 'y' .*Int128.*Cast it"),
+        (lambda: PERIODS, "Field 'month' .*period.*Encode it"),
+        (lambda: pa.table(PERIODS), "Field 'month' .*period.*Encode it"),
+        (lambda: pa.table({"x": [[1]], "month": [600]}, schema=ORDINALS), "Field 'month' .*period"),
+        (lambda: pl.from_arrow(pa.table(PERIODS)), "Field 'month' .*period"),
+        (lambda: TABLE["ids"], r"one column.*pyarrow.table"),
         (lambda: {"x": [[1], [2]]}, r"pyarrow.table\(columns\)"),
         (lambda: "train.parquet", r"ParquetFile\(path\)"),
         (lambda: datasets.DatasetDict(train=datasets.Dataset(TABLE)), "one of its splits"),

@@ -55,7 +55,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("scale", [1, pytest.param(10, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("scale", [1, 10])
 @pytest.mark.parametrize("name", CASES)
 def test_scratch_is_under_8_times_the_input(name, scale):
     fn, (count, capacity, *row) = CASES[name]

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxseq as js
+from jaxseq._base import loops
 from jaxseq._base.platform import force
 from tests import alignment
-from tests.support import assert_close, gradient, lists, normal, random_batch, rows
+from tests.support import assert_close, gradient, kernels_of, lists, normal, random_batch, rows
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -85,7 +85,10 @@ def test_masked_classes_and_confident_alignments():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 2**-8)])
+@pytest.mark.needs("torch")
 def test_thousands_of_frames_against_torch_in_float64(dtype, tolerance):
+    import torch
+
     rng, lengths, counts = np.random.default_rng(0), [4000, 700], [300, 290]
     logits = js.from_lengths(normal(4700, 8), lengths).astype(dtype)
     labels = js.from_lengths(rng.integers(1, 8, 590), counts)
@@ -122,12 +125,42 @@ def test_a_pruned_beam_equals_a_search_over_whole_prefixes(form, width, classes)
 )
 def test_bad_labels_raise_or_score_nan(op, bad, message):
     logits, labels = random_batch([4, 4], (3,)), js.from_list([bad, [1]], capacity=4)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(IndexError if "holds" in message else ValueError, match=message):
         op(logits, labels, max_labels=2)
     scores = jax.tree.leaves(
         jax.jit(op, static_argnames="max_labels")(logits, labels, max_labels=2)
     )
     assert np.isnan(scores[-1]).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("frame", "score"), [([-np.inf] * 3, -np.inf), ([0, 0, np.nan], np.nan)])
+def test_a_frame_with_no_possible_class_or_a_nan_reaches_every_score(frame, score):
+    @jax.jit
+    def scores(logits, labels):
+        decoded = [js.ctc_decode(logits, beam=beam).scores for beam in (1, 2)]
+        aligned = js.ctc_align(logits, labels, max_labels=1).scores
+        return [-js.ctc_loss(logits, labels, max_labels=1), aligned, *decoded]
+
+    seqs = [[[0, 1, 0]] * at + [frame] + [[1, 0, 0]] * (2 - at) for at in range(3)]
+    for got in scores(js.from_list([*seqs, [[0, 9, 0]]]), js.from_list([[1]] * 4)):
+        assert_close(got, [score, score, score, 0], 1e-3)
+
+
+def test_nan_in_any_weight_of_the_crf_reaches_the_sequences_that_could_use_it():
+    emissions, tags = (
+        js.from_lengths(np.eye(3)[[0, 0, 0]], [2, 1, 0]),
+        js.from_list([[0, 0], [0], []]),
+    )
+
+    @jax.jit
+    def scores(transitions, **edges):
+        best = js.viterbi(emissions, transitions, **edges).scores
+        return jnp.stack([best, js.crf_log_likelihood(emissions, tags, transitions, **edges)])
+
+    for name, expected in [("transitions", [1, 0, 0]), ("start", [1, 1, 0]), ("end", [1, 1, 0])]:
+        weights = {"transitions": np.zeros((3, 3)), "start": np.zeros(3), "end": np.zeros(3)}
+        weights[name].flat[-1] = np.nan
+        assert np.isnan(scores(**weights)).tolist() == [expected] * 2
 
 
 MOVES, START, END = normal(3, 3, seed=1), normal(3, seed=2), normal(3, seed=3)
@@ -221,7 +254,7 @@ def test_a_confident_crf_on_thousands_of_slots(dtype, tolerance):
 def test_bad_tags_raise_or_give_nan_for_their_sequence(bad, message):
     emissions, moves = random_batch([2, 3], (3,)), normal(3, 3)
     tags = js.from_list([bad, [2, 0, 1]], capacity=9)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(IndexError if "holds" in message else ValueError, match=message):
         js.crf_log_likelihood(emissions, tags, moves)
     got = jax.jit(js.crf_log_likelihood)(emissions, tags, moves)
     assert_close(got, [np.nan, js.crf_log_likelihood(emissions[1:], tags[1:], moves)[0]])
@@ -256,6 +289,16 @@ def test_edit_distance_of_long_sequences_and_other_dtypes():
     )
     assert got.tolist() == [3, 1]
     assert js.edit_distance(js.from_list([[]]), js.from_list([[1, 2]])).tolist() == [2]
+
+
+def test_edit_distance_takes_a_step_for_each_element_of_a_alone(monkeypatch):
+    """Otherwise a long `b` would cost its square. Its carry here runs through all of it."""
+    trips, repeat = [], loops.repeat
+    monkeypatch.setattr(loops, "repeat", lambda n, *rest: trips.append(int(n)) or repeat(n, *rest))
+    a, b = js.from_list([[1, 2, 3]]), js.from_list([[1] + [0] * 3000 + [3]])
+    with kernels_of("tpu"), jax.disable_jit():
+        assert js.edit_distance(a, b).tolist() == [3000]
+    assert trips == [1]
 
 
 def test_decoded_can_be_stored():

@@ -218,6 +218,28 @@ def test_score_mod_and_its_weights(platform):
         assert_close(np.vdot(grads[name], direction), slope, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "bias",
+    [
+        lambda w, head, distance: w[head, jnp.clip(distance, 0, 2)],
+        lambda w, head, distance: w[head, 0] * (distance > 2),
+    ],
+    ids=["table", "factor"],
+)
+def test_the_gradient_of_a_half_precision_weight_sums_in_float32(bias, unoptimized):
+    q, k, v = operands([200], [200], heads=2)
+    v = v.with_values(np.ones_like(v.values) * np.arange(203)[:, None, None])
+
+    @jax.jit
+    @jax.grad
+    def gradient(w):
+        out = js.attention(q, k, v, score_mod=lambda s, h, i, j: s + bias(w, h, i - j))
+        return out.values.sum()
+
+    w = normal(2, 3).astype(jnp.bfloat16)
+    np.testing.assert_allclose(np.float32(gradient(w)), gradient(np.float32(w)), rtol=2**-6)
+
+
 @pytest.mark.usefixtures("unoptimized")
 class TestSmall:
     qkv = operands([3, 5], [4, 5])

@@ -60,7 +60,7 @@ def test_constructors_keep_the_tail():
         r,
         r.with_values(values),
         js.from_lengths(values, [2]),
-        js.from_segment_ids(values, [0, 0, 1], 1),
+        js.from_segment_ids(values, [0, 0, 1], 1, drop=True),
     ):
         assert built.values.tolist() == [1, 2, 9]
 

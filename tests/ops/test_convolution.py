@@ -1,11 +1,9 @@
-"""`conv1d` and `windows`, against torch on each sequence."""
+"""`conv1d` and `windows`, against a NumPy loop over each sequence, and that against torch."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-from torch.nn import functional
 
 import jaxseq as js
 from tests.support import assert_close, assert_rows, lists, normal, random_batch, rows
@@ -15,17 +13,22 @@ pytestmark = pytest.mark.usefixtures("unoptimized")
 LENGTHS = [0, 1, 2, 3, 7, 0, 12, 30]
 
 
-def in_torch(x, lengths, kernel, sides, **options):
-    span = options.get("dilation", 1) * (len(kernel) - 1) + 1
-    return [
-        functional.conv1d(functional.pad(seq.T, sides), kernel.permute(2, 1, 0), **options).T
-        if len(seq) and len(seq) + sum(sides) >= span
-        else x.new_zeros(0, kernel.shape[2])
-        for seq in x[: sum(lengths)].split(lengths)
-    ]
+def unfold(x, size, sides, stride=1, dilation=1, fill=0):
+    """`[windows, size, ...]` of one sequence."""
+    count = (len(x) + sum(sides) - dilation * (size - 1) - 1) // stride + 1 if len(x) else 0
+    places = np.arange(count)[:, None] * stride - sides[0] + np.arange(size) * dilation
+    padded = np.concatenate([x, np.full((1, *x.shape[1:]), fill)])
+    return padded[np.where((places >= 0) & (places < len(x)), places, -1)]
 
 
-def assert_as_torch(lengths, shape, sides, ours, **options):
+def convolved(x, kernel, sides, groups=1, **options):
+    taps, inputs, outputs = kernel.shape
+    patches = unfold(x, taps, sides, **options).reshape(-1, taps, groups, inputs)
+    grouped = kernel.reshape(taps, inputs, groups, -1)
+    return np.einsum("tkgd,kdgf->tgf", patches, grouped).reshape(-1, outputs)
+
+
+def assert_as_numpy(lengths, shape, sides, ours, **options):
     r = random_batch(lengths, (shape[1] * options.get("groups", 1),))
     kernel = normal(*shape, seed=1) / np.sqrt(np.float32(shape[0] * shape[1]))
 
@@ -34,16 +37,23 @@ def assert_as_torch(lengths, shape, sides, ours, **options):
         return jnp.sin(result.values).sum(), result
 
     grads, result = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(r.values, kernel, r)
-    tensors = [torch.tensor(np.float64(x), requires_grad=True) for x in (r.values, kernel)]
-    expected = in_torch(tensors[0], lengths, tensors[1], sides, **options)
-    assert_rows(result, [x.detach().numpy() for x in expected])
-    theirs = torch.autograd.grad(torch.cat(expected).sin().sum(), tensors)
-    for got, wanted in zip(grads, theirs, strict=True):
-        assert_close(got / wanted.abs().max().item(), wanted / wanted.abs().max())
+    args = [np.float64(r.values), np.float64(kernel)]
+
+    def reference(values, kernel):
+        seqs = np.split(values, r.offsets[1:])[:-1]
+        return [convolved(seq, kernel, sides, **options) for seq in seqs]
+
+    assert_rows(result, reference(*args))
+    cotangent = np.cos(np.concatenate(reference(*args)))
+    for i, grad in enumerate(grads):  # The result is linear in each argument.
+        direction = np.float64(normal(*grad.shape, seed=2))
+        change = np.concatenate(reference(*args[:i], direction, *args[i + 1 :]))
+        gap = np.vdot(grad, direction) - np.vdot(cotangent, change)
+        assert abs(gap) <= 1e-5 * np.linalg.norm(grad * direction)
     return result
 
 
-@pytest.mark.parametrize(
+every_geometry = pytest.mark.parametrize(
     ("shape", "sides", "ours", "options"),
     [
         ((4, 2, 3), (2, 1), {}, {}),
@@ -57,11 +67,30 @@ def assert_as_torch(lengths, shape, sides, ours, **options):
         ((2, 1, 6), (-1, 2), {"start": 1}, {"stride": 4, "groups": 3}),
         ((31, 1, 4), (15, 15), {"padding": "same"}, {"groups": 4}),
         ((19, 2, 2), (9, 0), {"padding": [9, 0]}, {"stride": 2}),
+        ((35, 2, 2), (34, 0), {"padding": "causal"}, {}),
+        ((33, 1, 2), (40, 40), {"padding": 40}, {"stride": 2, "dilation": 2, "groups": 2}),
     ],
     ids=str,
 )
+
+
+@every_geometry
+@pytest.mark.needs("torch")
+def test_the_reference_equals_torch(shape, sides, ours, options):
+    import torch
+    from torch.nn import functional
+
+    kernel = np.float64(normal(*shape, seed=1))
+    for length in (40, 41, 45):
+        x = np.float64(normal(length, shape[1] * options.get("groups", 1)))
+        padded, weight = functional.pad(torch.tensor(x.T), sides), torch.tensor(kernel.T)
+        expected = functional.conv1d(padded, weight, **options).T
+        assert_close(convolved(x, kernel, sides, **options), expected, 1e-12)
+
+
+@every_geometry
 def test_lengths_values_and_gradients(shape, sides, ours, options, platform):
-    result = assert_as_torch(LENGTHS, shape, sides, ours, **options)
+    result = assert_as_numpy(LENGTHS, shape, sides, ours, **options)
     stride = options.get("stride", 1)
     assert result.capacity <= (sum(LENGTHS) + 3 + len(LENGTHS) * sum(map(abs, sides))) // stride + 8
 
@@ -72,7 +101,7 @@ def test_lengths_values_and_gradients(shape, sides, ours, options, platform):
     ids=str,
 )
 def test_many_blocks_of_windows(shape, options):
-    assert_as_torch([700, 0, 1, 333, 500], shape, (1, 1), {}, **options)
+    assert_as_numpy([700, 0, 1, 333, 500], shape, (1, 1), {}, **options)
 
 
 def test_the_capacity_holds_the_worst_lengths():
@@ -98,17 +127,23 @@ def test_kept_lengths_keep_the_offsets():
     ids=str,
 )
 def test_windows_equal_unfold(sides, options):
-    r, dilation = random_batch(LENGTHS), options.get("dilation", 1)
-    span = 2 * dilation + 1
-    expected = [
-        functional.pad(torch.tensor(seq), sides, value=9).unfold(0, span, options.get("stride", 1))
-        if len(seq) and len(seq) + sum(sides) >= span
-        else torch.zeros(0, span)
-        for seq in rows(r)
-    ]
-    assert lists(js.windows(r, 3, fill=9, **options)) == [
-        x[:, ::dilation].tolist() for x in expected
-    ]
+    r, geometry = random_batch(LENGTHS), {k: options.get(k, 1) for k in ("stride", "dilation")}
+    expected = [unfold(seq, 3, sides, fill=9, **geometry).tolist() for seq in rows(r)]
+    assert lists(js.windows(r, 3, fill=9, **options)) == expected
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_the_program_does_not_grow_with_the_kernel(groups):
+    def size(taps):
+        def loss(values, kernel):
+            return js.conv1d(js.Ragged(values, [0, 9]), kernel, groups=groups).values.sum()
+
+        return len(str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(*map(np.ones, shapes(taps)))))
+
+    def shapes(taps):
+        return (9, 2), (taps, 2 // groups, 2)
+
+    assert size(2049) < 1.5 * size(129)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_differences_of_neighbours():
 def test_a_traced_missing_item_reads_out_of_range():
     second = jax.jit(lambda r: r[:, 1])
     assert_close(second(ragged(SEQS)), [-2, np.nan, np.nan, 7])
-    assert second(R).tolist() == [-2, 0, 0, 7]
+    assert second(R).tolist() == [-2, -(2**31), -(2**31), 7]
     assert gradient(lambda r: r[:, -2], ragged(SEQS)).tolist() == [0, 0, 1, 0, 0, 1, 0]
     assert js.is_valid(second(DEEP))
     assert not js.is_valid(jax.jit(lambda r: r[:, 2])(DEEP))

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
 
 import jaxseq as js
 from tests.support import assert_close, assert_trees_close, count_compilations, lists, normal
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 ROWS, WIDTH = 40, 3
 TABLE = normal(ROWS, WIDTH)
@@ -63,14 +64,20 @@ def test_unique_ids_of_a_pytree(platform):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (optax.adagrad(0.1), lambda x: torch.optim.Adagrad(x, 0.1, initial_accumulator_value=0.1)),
-        (optax.adam(0.1), lambda x: torch.optim.SparseAdam(x, 0.1)),
+        (optax.adagrad(0.1), lambda optim, x: optim.Adagrad(x, 0.1, initial_accumulator_value=0.1)),
+        (optax.adam(0.1), lambda optim, x: optim.SparseAdam(x, 0.1)),
     ],
     ids=["adagrad", "adam"],
 )
+@pytest.mark.needs("torch")
 def test_steps_equal_those_of_torch(ours, theirs, platform):
+    import torch
+
     bag = torch.nn.EmbeddingBag.from_pretrained(torch.tensor(TABLE), False, mode="sum", sparse=True)
-    peer, step = theirs(bag.parameters()), jax.jit(make_step(ours), donate_argnums=(0, 1))
+    peer, step = (
+        theirs(torch.optim, bag.parameters()),
+        jax.jit(make_step(ours), donate_argnums=(0, 1)),
+    )
     table, state = jnp.array(TABLE), ours.init(TABLE)
     for ids in map(bags, range(6)):
         table, state, _ = step(table, state, ids)
@@ -159,6 +166,62 @@ def test_state_that_cannot_be_split_is_refused(optimizer, shape, count):
     table = jnp.ones(shape)
     with pytest.raises(ValueError, match="cannot be split by the rows"):
         js.update_rows(optimizer, table, optimizer.init(table), np.arange(count), table[:count])
+
+
+def every_second_step():
+    def update(grads, state, params):
+        total, emits = state[0] + grads, state[1] % 2 == 1
+        return jnp.where(emits, -total, 0), (jnp.where(emits, 0, total), state[1] + 1)
+
+    return optax.GradientTransformation(lambda x: (jnp.zeros_like(x), jnp.int32(0)), update)
+
+
+def trace_step(optimizer, capacity):
+    def step(table):
+        grads = jnp.ones((capacity, WIDTH))
+        return js.update_rows(optimizer, table, optimizer.init(table), np.arange(capacity), grads)
+
+    return jax.eval_shape(step, TABLE)[0]
+
+
+REFUSED = {
+    "MultiSteps": (optax.MultiSteps(optax.sgd(1), 2), "every n-th step"),
+    "apply_every": (optax.chain(optax.adam(1), optax.apply_every(2)), "every n-th step"),
+    "by hand": (every_second_step(), "every n-th step"),
+    "block rms": (optax.chain(optax.clip_by_block_rms(1), optax.sgd(1)), "number of rows"),
+    "muon": (optax.contrib.muon(0.1), "number of rows"),
+    "adaptive clip": (optax.adaptive_grad_clip(0.1), "norm of the parameters"),
+    "lamb": (optax.lamb(0.1), "norm of the parameters"),
+    "lars": (optax.lars(0.1), "norm of the parameters"),
+    "parameter rms": (optax.scale_by_param_block_rms(), "norm of the parameters"),
+}
+ACCEPTED = {
+    **{name: getattr(optax, name)(0.1) for name in ("adabelief", "lion", "nadamw", "radam")},
+    **{name: getattr(optax, name)(0.1) for name in ("adadelta", "amsgrad", "novograd", "yogi")},
+    "cyclic rate": optax.inject_hyperparams(optax.adam)(lambda step: 0.1 * (step % 5)),
+    "restarts": optax.sgd(optax.join_schedules([optax.cosine_decay_schedule(1, 5)] * 2, [5])),
+    "clipped elements": optax.chain(optax.zero_nans(), optax.clip(1), optax.centralize()),
+}
+
+
+@pytest.mark.parametrize("capacity", [1, 16, ROWS])
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_optimizer_that_needs_the_other_rows_is_refused(name, capacity):
+    with pytest.raises(ValueError, match=REFUSED[name][1]):
+        trace_step(REFUSED[name][0], capacity)
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_other_optimizers_are_accepted(name):
+    assert trace_step(ACCEPTED[name], 16).shape == TABLE.shape
+
+
+@pytest.mark.parametrize("capacity", [16, ROWS])
+def test_a_clipped_step_is_that_of_dense_optax_whatever_the_capacity(capacity):
+    optimizer, table = OPTIMIZERS["clipped"], jnp.asarray(TABLE)
+    got = jax.jit(make_step(optimizer, capacity))(table, optimizer.init(table), bags(0))[0]
+    updates = optimizer.update(jax.grad(loss)(table, bags(0)), optimizer.init(table))[0]
+    assert_close(got, table + updates)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import assert_close, assert_rows, gradient, lists, order, random_batch, rows
+from tests.support import (
+    assert_close,
+    assert_rows,
+    gradient,
+    kernels_of,
+    lists,
+    order,
+    random_batch,
+    rows,
+)
 
 PAIRS = js.from_list([[[1.0, 9.0], [5.0, 2.0], [7.0, 3.0]]])
 
@@ -64,3 +73,17 @@ def test_all_ops_agree_on_subnormal_numbers(dtype, length, platform):
     assert_close(np.asarray(grad).reshape(x.shape).argmax(1), steps.argmax(1))
     assert np.asarray(highest).tobytes() == x[range(4), steps.argmax(1)].tobytes()
     assert np.asarray(lowest).tobytes() == x[range(4), steps.argmin(1)].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_no_nan_reaches_the_top_k_of_a_gpu_with_its_sign_set(dtype, monkeypatch):
+    """XLA's kernel for a small k misorders those."""
+    seen, top_k = [], jax.lax.top_k
+    monkeypatch.setattr(jax.lax, "top_k", lambda x, k: seen.append(x) or top_k(x, k))
+    x = np.array([np.nan, 1, -np.nan, np.inf, -np.inf, 0, -0.0], dtype)
+    with kernels_of("gpu"), jax.disable_jit():
+        for largest in (False, True):
+            assert_close(js.top_k(x, 7, largest=largest).indices, order(x, largest))
+    keys = np.float32([x for x in seen if not isinstance(x, jax.core.Tracer)])
+    assert len(keys) == 2
+    assert not np.signbit(keys[np.isnan(keys)]).any()

@@ -9,10 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
-from flax import nnx
 from jax.test_util import check_grads
-from torch.nn.utils import prune
 
 import jaxseq as js
 from tests.support import (
@@ -54,6 +51,8 @@ def linen_cell():
 
 
 def nnx_cell():
+    from flax import nnx
+
     graph, weights, rest = nnx.split(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0)), nnx.Param, ...)
     return weights, lambda w: nnx.merge(graph, w, rest), normal(5, 4)
 
@@ -63,7 +62,9 @@ def equinox_cell():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("build", [linen_cell, nnx_cell, equinox_cell])
+@pytest.mark.parametrize(
+    "build", [linen_cell, pytest.param(nnx_cell, marks=pytest.mark.needs("flax.nnx")), equinox_cell]
+)
 def test_scan_runs_the_cells_of_other_libraries(build, reverse):
     weights, bind, init = build()
 
@@ -239,37 +240,53 @@ def test_streaming_equals_one_run(layer, params):
     assert_rows(js.concatenate([head, rest], axis=1), rows(outputs))
 
 
-@pytest.mark.parametrize("module", [torch.nn.GRU, torch.nn.LSTM])
+@pytest.mark.parametrize("module", ["GRU", "LSTM"])
+@pytest.mark.needs("torch")
 def test_dense_input_matches_a_live_torch_module(module):
-    net, x = module(3, 4, num_layers=2, bidirectional=True, batch_first=True), normal(2, 5, 3)
+    import torch
+
+    net, x = (
+        getattr(torch.nn, module)(3, 4, num_layers=2, bidirectional=True, batch_first=True),
+        normal(2, 5, 3),
+    )
     with torch.no_grad():
         outputs, state = net(torch.tensor(x))
     assert_trees_close(js.rnn(js.rnn_from_torch(net.state_dict()), x), (state, outputs))
     assert js.rnn_from_torch(net.bfloat16().state_dict())[0][0].input_kernel.dtype == jnp.bfloat16
 
 
-def test_from_flax_and_from_a_torch_cell():
-    h, x = normal(5, 4), normal(5, 3, seed=1)
+H, X = normal(5, 4), normal(5, 3, seed=1)
 
-    def scrambled(tree):  # Flax starts its biases at zero.
-        return jax.tree.map(lambda w: normal(*w.shape, seed=w.size) + w, tree)
 
-    linen = nn.GRUCell(4)
-    variables = scrambled(linen.init(KEY, h, x))
-    assert_close(
-        js.gru_cell(js.GRUParams.from_flax(variables["params"]), h, x),
-        linen.apply(variables, h, x)[0],
-    )
+def scrambled(tree):
+    """Flax starts its biases at zero."""
+    return jax.tree.map(lambda w: normal(*w.shape, seed=w.size) + w, tree)
+
+
+def test_from_a_linen_cell():
+    cell = nn.GRUCell(4)
+    variables = scrambled(cell.init(KEY, H, X))
+    params = js.GRUParams.from_flax(variables["params"])
+    assert_close(js.gru_cell(params, H, X), cell.apply(variables, H, X)[0])
+
+
+@pytest.mark.needs("flax.nnx")
+def test_from_an_nnx_cell():
+    from flax import nnx
+
     weights, bind, _ = nnx_cell()
     weights = scrambled(weights)
-    assert_close(
-        js.gru_cell(js.GRUParams.from_flax(nnx.to_pure_dict(weights)), h, x), bind(weights)(h, x)[0]
-    )
+    params = js.GRUParams.from_flax(nnx.to_pure_dict(weights))
+    assert_close(js.gru_cell(params, H, X), bind(weights)(H, X)[0])
+
+
+@pytest.mark.needs("torch")
+def test_from_a_torch_cell():
+    import torch
+
     cell = torch.nn.GRUCell(3, 4)
-    expected = cell(torch.tensor(x), torch.tensor(h)).detach()
-    assert_close(
-        js.gru_cell(js.GRUParams.from_torch(dict(cell.named_parameters())), h, x), expected
-    )
+    params = js.GRUParams.from_torch(dict(cell.named_parameters()))
+    assert_close(js.gru_cell(params, H, X), cell(torch.tensor(X), torch.tensor(H)).detach())
 
 
 def test_bfloat16_rounds_only_at_the_end():
@@ -335,7 +352,11 @@ def test_vmap_over_weights():
 
 @pytest.mark.parametrize("names", [("bias_ih_l0", "bias_hh_l0"), ("weight_hh_l0",)], ids=str)
 @pytest.mark.parametrize("how", ["parametrization", "pruning", "weight_norm"])
+@pytest.mark.needs("torch")
 def test_weights_that_torch_derives_are_refused_by_name(how, names):
+    import torch
+    from torch.nn.utils import prune
+
     module, utils = torch.nn.GRU(2, 3, num_layers=2), torch.nn.utils
     for name in names:
         if how == "parametrization":

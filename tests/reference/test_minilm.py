@@ -20,14 +20,12 @@ def test_embeddings_are_those_of_transformers_and_compile_once():
     assert semantic_search.bert._cache_size() == 1
 
 
-def test_a_query_finds_its_function_with_the_model_in_a_folder(tmp_path, monkeypatch, capsys):
-    for path in pretrained.download(semantic_search.MODEL, semantic_search.FILES):
-        (tmp_path / path.name).symlink_to(path)
+def test_a_query_finds_its_function_with_the_model_in_a_folder(folder, monkeypatch, capsys):
     everything = semantic_search.docstrings()
     assert len(everything) > 1000
     some = {name: text for name, text in everything.items() if name.startswith("shutil.")}
     monkeypatch.setattr(semantic_search, "docstrings", lambda: some)
-    semantic_search.main(["--model", str(tmp_path), "extract", "a zip file"])
+    semantic_search.main(["--model", str(folder), "extract", "a zip file"])
     assert "shutil.unpack_archive" in capsys.readouterr().out.splitlines()[1]
 
 
@@ -40,3 +38,68 @@ def test_a_model_that_cannot_be_had_is_explained(tmp_path, monkeypatch):
         semantic_search.main([])
     with pytest.raises(SystemExit, match=r"lacks config\.json, model\.safetensors"):
         semantic_search.main(["--model", str(tmp_path)])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The model, as if it had no settings but those that a test writes."""
+    for path in pretrained.download(semantic_search.MODEL, semantic_search.FILES):
+        (tmp_path / path.name).symlink_to(path)
+    return tmp_path
+
+
+def write_settings(folder, files):
+    for name, settings in files.items():
+        path = folder / name
+        path.parent.mkdir(exist_ok=True)
+        if path.exists():
+            settings = json.loads(path.read_bytes()) | settings
+            path.unlink()
+        path.write_text(json.dumps(settings))
+
+
+def modules(*kinds):
+    prefix = "sentence_transformers.models"
+    return {"modules.json": [{"path": kind, "type": f"{prefix}.{kind}"} for kind in kinds]}
+
+
+POOLED = modules("Transformer", "Pooling")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "sentence_bert_config.json": {"max_seq_length": 9},
+            "Pooling/config.json": {
+                "pooling_mode_cls_token": True,
+                "pooling_mode_mean_tokens": False,
+            },
+        },
+        {
+            "tokenizer_config.json": {"model_max_length": 9},
+            "Pooling/config.json": {"pooling_mode": "cls"},
+        },
+    ],
+    ids=["old", "new"],
+)
+def test_the_length_and_pooling_of_a_model_are_honoured(folder, files):
+    write_settings(folder, POOLED | files)
+    model = semantic_search.load(folder)
+    assert (len(model.tokenize(["word " * 99])[0]), model.shape["pooling"]) == (9, "first")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": {"hidden_act": "relu"}}, "hidden_act='relu'"),
+        ({"config.json": {"position_embedding_type": "relative_key"}}, "position_embedding_type"),
+        (modules("Transformer", "Pooling", "Dense"), "modules=.*Dense"),
+        (POOLED | {"Pooling/config.json": {"pooling_mode_max_tokens": True}}, "max_tokens"),
+        ({"config_sentence_transformers.json": {"default_prompt_name": "query"}}, "prompt"),
+    ],
+)
+def test_other_settings_are_refused_by_name(folder, files, message):
+    write_settings(folder, files)
+    with pytest.raises(SystemExit, match=message):
+        semantic_search.load(folder)

@@ -12,7 +12,9 @@ import transformers
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import ctc_loss, normalize, scaled_dot_product_attention
 
-from examples.semantic_search import MAX_TOKENS, MODEL
+from examples.semantic_search import MODEL
+
+MAX_TOKENS = 256  # Where sentence-transformers cuts a text for this model.
 
 HERE, RNG = Path(__file__).parent, np.random.default_rng(0)
 TEXTS = [

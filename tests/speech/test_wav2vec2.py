@@ -52,3 +52,16 @@ def test_stereo_another_rate_and_a_clip_with_no_frame(run, tmp_path, capsys):
     assert "a.flac: HE MIGHT EVEN HAVE BEEN MADE" in output
     assert "b.wav: \n" in output
     assert float(re.search(r"rate: (\S+)%.* of 8 words, 1 clips", output)[1]) <= 25
+
+
+def test_a_model_that_transformers_has_saved_anew(tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.Wav2Vec2Config(
+        **sizes, num_hidden_layers=1, conv_dim=[4] * 7, layer_norm_eps=1e-2
+    )
+    peer = transformers.Wav2Vec2ForCTC(config).eval()
+    peer.save_pretrained(tmp_path)
+    (tmp_path / "vocab.json").write_text("{}")
+    clip = np.random.default_rng(0).standard_normal(9000, np.float32)
+    expected = peer(torch.tensor((clip - clip.mean()) / clip.std())[None]).logits[0].detach()
+    np.testing.assert_allclose(transcribe.Model(tmp_path).logits([clip])[0], expected, atol=1e-5)

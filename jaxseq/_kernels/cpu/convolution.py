@@ -19,6 +19,7 @@ from jaxseq._base.indexing import (
     where_rows,
 )
 from jaxseq._base.linear import bilinear
+from jaxseq._base.transforms import transpose
 from jaxseq._kernels import neighbours, patches
 from jaxseq._kernels.cpu.barrier import stored_if_large
 from jaxseq._kernels.neighbours import Reach, Window
@@ -105,7 +106,7 @@ class _Blocks(NamedTuple):
         def add(block: Array, total: Array, tap: Array, source: Array) -> Array:
             taps = rows_at(kernel, tap, self.taps)
             like = jax.ShapeDtypeStruct((*source.shape, total.shape[1]), total.dtype)
-            (found,) = jax.linear_transpose(lambda x: self.multiply(x, taps), like)(block)
+            found = transpose(lambda x: self.multiply(x, taps), like, block)
             return put_rows(total, source.ravel(), from_blocks(found), "add")
 
         return self.pull(add, self.x, result, reach)
@@ -117,7 +118,7 @@ class _Blocks(NamedTuple):
                 terms = jnp.repeat(inputs[:, 0], old.shape[3], 1) * block
                 found = jnp.dot((source[:, 0] >= 0).astype(x.dtype), terms).reshape(old.shape)
             else:
-                (found,) = jax.linear_transpose(lambda k: self.multiply(inputs, k), old)(block)
+                found = transpose(lambda k: self.multiply(inputs, k), old, block)
             return paste_rows(total, old + found, tap)
 
         return self.pull(add, self.kernel, result, reach)

@@ -22,12 +22,12 @@ def ramp(*shape, dtype=np.float32):
     return jnp.asarray((np.arange(np.prod(shape)).reshape(shape) % 7 - 3) / 8, dtype)
 
 
-def state():
-    """One of every class that can be stored."""
+def state(names=js.__all__):
+    """One of every class that can be stored, in a release with these public names."""
     r = js.from_lengths(ramp(6, 3), [2, 0, 3])
     gru = ramp(3, 6), ramp(2, 6)
     lstm = (ramp(*shape, dtype=jnp.bfloat16) for shape in [(3, 8), (2, 8), (8,), (8,)])
-    return {
+    stored = {
         "ragged": r,
         "nested": js.Ragged(r, [0, 1, 3]),
         "top_k": js.top_k(r, 2),
@@ -35,6 +35,9 @@ def state():
         "gru": js.GRUParams(*gru, reset_after=False, activation=jax.nn.relu),
         "lstm": js.LSTMParams(*lstm),
     }
+    if "Decoded" in names:
+        stored["decoded"] = js.Decoded(r.with_values(jnp.arange(6)), ramp(3))
+    return stored
 
 
 @jax.jit
