@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender transcribe parallel test test-exhaustive test-core test-speech lint bench accelerators docs notebooks dist
+.PHONY: demo search recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -35,8 +35,9 @@ test: $(VENV)/.has-test
 test-exhaustive: $(VENV)/.has-test
 	$(PYTEST) -m exhaustive $(ARGS)
 
-test-core: $(VENV)/.has-test-core
-	$(PYTEST) tests/reference/test_golden.py tests/contracts/test_rules.py -m 'not exhaustive' -k 'not gpu and not tpu' $(ARGS)
+# Installs torch, which takes minutes where it comes with CUDA.
+test-peers: $(VENV)/.has-test-peers
+	$(PYTEST) -m needs $(ARGS)
 
 # Downloads 400 MB: the speech model and its clips.
 test-speech: $(VENV)/.has-test-speech

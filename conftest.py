@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +20,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many objects, and records where each one came from.
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-# Tests count compilations, and JAX hashes every program for this cache even if it has no folder.
-jax.config.update("jax_enable_compilation_cache", False)
+# Over half of the time is compilation. A program that is found here still counts as compiled.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / "build/compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # The references assume full float32 products, which accelerators do not default to.
 jax.config.update("jax_default_matmul_precision", "highest")
 

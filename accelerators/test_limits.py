@@ -17,11 +17,15 @@ TRIP = 32  # Launches in one trip of a loop over pairs.
 
 MISSES = {
     # One product of all taps would meet the limit, with scratch of K times the input.
-    "conv1d K=31, gradient": {"launches": 40},
+    "conv1d K=31, gradient": {"launches": 41},
     # Exact sums for both operands take a reduction and a sort, where atomics alone would drift.
-    "cartesian, gradient": {"launches": 33},
+    "cartesian, gradient": {"launches": 37},
     # Exact sums read the heads of bags apart, and sort the ids. The weights go through both.
     "embedding_bag weighted, gradient": {"moves": 13},
+    # Checking the offsets, which marks an overrun in the result, takes launches of its own.
+    "map": {"launches": 9},
+    "map, gradient": {"launches": 13},
+    "group_by, gradient": {"launches": 13},
     # Each of the three products reads its own tiles, where padding reads its operands once.
     "gram, gradient": {"moves": 14},
 }

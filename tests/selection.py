@@ -1,13 +1,50 @@
 """Which tests `make test` runs, in five minutes on two cores, and which `make test-exhaustive`."""
 
 import re
+from pathlib import Path
 
 import jax
 import pytest
 
 from tests.table import BASIC
 
-EXHAUSTIVE = []
+# Both lists hold a file in this folder, or a file and the start of some of its tests' names.
+EXHAUSTIVE = """
+contracts/test_fusion.py::test_an_extreme
+contracts/test_properties.py
+contracts/test_sharding.py
+kernels/test_memory.py
+kernels/test_paths.py
+reference/test_minilm.py
+test_docs.py
+"""
+# `make test` runs these on the ops in `table.BASIC`.
+EXHAUSTIVE_UNLESS_BASIC = """
+contracts/test_fusion.py::test_fused_equals_unfused
+contracts/test_nesting.py::test_ops_act
+contracts/test_rules.py::test_rules_1_and_2
+contracts/test_rules.py::test_rule_1_derivatives
+contracts/test_rules.py::test_rule_1_vmap
+contracts/test_rules.py::test_rule_1_grad_of_shard_map
+contracts/test_rules.py::test_rule_1_exports
+contracts/test_rules.py::test_rule_2
+contracts/test_rules.py::test_rule_3_the_tail_is_inert_in_one_dimension
+contracts/test_rules.py::test_rule_5_zero_sizes
+contracts/test_rules.py::test_rule_6
+contracts/test_rules.py::test_rule_8
+"""
+
+
+def prefixes(names):
+    """The starts of the test IDs. A name that matches nothing would go unnoticed, so it raises."""
+    for name in names.split():
+        file, _, test = name.partition("::")
+        if f"def {test}" not in (Path(__file__).parent / file).read_text(encoding="utf-8"):
+            raise LookupError(f"tests/selection.py lists {name}, which does not exist.")
+    return tuple(f"tests/{name}" for name in names.split())
+
+
+_ALWAYS, _UNLESS_BASIC = prefixes(EXHAUSTIVE), prefixes(EXHAUSTIVE_UNLESS_BASIC)
 
 
 def needs_of(code):
@@ -17,7 +54,15 @@ def needs_of(code):
 
 
 def _is_exhaustive(item):
-    return BASIC and jax
+    case = item.callspec.id if hasattr(item, "callspec") else ""
+    platforms = set(re.findall(r"\b[cgt]pu\b", case))
+    is_basic = re.split(r" on |-", case)[0] in BASIC
+    return (
+        item.nodeid.startswith(_ALWAYS)
+        or (item.nodeid.startswith(_UNLESS_BASIC) and not is_basic)
+        or bool(platforms - {jax.default_backend()})
+        or any("torch" in mark.args for mark in item.iter_markers("needs"))
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +75,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if isinstance(item, pytest.DoctestItem) and (modules := needs_of(item.dtest.docstring)):
             item.add_marker(pytest.mark.needs(*modules))
+        if _is_exhaustive(item):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def pytest_runtest_setup(item):

@@ -169,7 +169,7 @@ def attended(r, k, v, scale, slopes):
     """Each feature is a head, and all share one key head."""
 
     def score_mod(score, head, i, j):
-        return score - (i - j).astype(score.dtype) * slopes[head].astype(score.dtype)
+        return score - (i - j).astype(score.dtype) * jnp.asarray(slopes, score.dtype)[head]
 
     q = r.with_values(heads(r.values))
     return js.attention(q, k, v, causal=True, scale=scale, score_mod=score_mod)

@@ -224,7 +224,10 @@ class _Analysis:
                 marks.add(Mark(found, frozenset(rows.source for _, rows in given)))
             elif found:
                 kept.add(_normalised(found, eqn.outvars[result].aval.shape, self.count))
-        return frozenset([*marks, *sorted(filter(None, kept), key=str)[:_MOST_ROWS]])
+        followed = sorted(filter(None, kept), key=str)[:_MOST_ROWS]
+        if len({rows.start for rows in followed if rows.axis is None}) > 1:
+            marks.add(Mark("shift", frozenset(rows.source for rows in followed)))
+        return frozenset([*marks, *followed])
 
     def loop(self, body: Any, operands: list[Facts]) -> list[Facts]:
         """The body takes constants and then carries, and returns the carries."""

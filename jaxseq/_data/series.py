@@ -29,34 +29,36 @@ def _cells_to_skip(series: Any, name: str) -> np.ndarray:
     return missing if skipped.all() else skipped
 
 
+def _lists_of(cells: Sequence[Any]) -> list[Any]:
+    return [x for x in cells if type(x) in _LISTS]
+
+
+def _is_typed(x: Any) -> bool:
+    return type(x) is np.ndarray and x.dtype != object
+
+
 def _element_types(cells: Sequence[Any]) -> set[Any]:
     """The dtypes of the arrays in nested lists, and the types of the other elements."""
     found: set[Any] = set(map(type, cells))
     if found.isdisjoint(_LISTS):
         return found - {type(None)}
-    nested = [x for x in cells if type(x) in _LISTS]
-    arrays = {x.dtype for x in nested if type(x) is np.ndarray and x.dtype != object}
-    others = (x for x in nested if type(x) is not np.ndarray or x.dtype == object)
+    nested = _lists_of(cells)
+    arrays = {x.dtype for x in nested if _is_typed(x)}
+    others = (x for x in nested if not _is_typed(x))
     return arrays | _element_types(list(itertools.chain.from_iterable(others)))
 
 
-def _with_elements_of(pa: Any, array: Any, cells: Sequence[Any], name: str) -> Any:
-    """`array`, with the elements that `from_list` would read from `cells`.
-
-    pyarrow guesses one type for mixed ones, and casts to it even where that truncates.
-    """
-    levels = [array]
-    while isinstance(levels[-1], pa.ListArray):
-        levels.append(levels[-1].values)
-    elements = levels.pop()
-    is_number = pa.types.is_integer(elements.type) or pa.types.is_floating(elements.type)
-    if elements.null_count or not is_number:  # Refused later, by their place or type.
-        return array
-    items = lists.flatten_outer(cells, len(levels), name)[0] if levels else [list(cells)]
-    array = pa.array(lists.join(items, None, name)[0])
-    for level in reversed(levels):
-        array = pa.ListArray.from_arrays(level.offsets, array, mask=level.is_null())
-    return array
+def _from_mixed(pa: Any, cells: Sequence[Any], name: str) -> Any:
+    """As `from_list` reads them. pyarrow would cast to a type that it guesses, and may truncate."""
+    if not _lists_of(cells):
+        return pa.array(lists.join([list(cells)], None, name)[0])
+    if any(_lists_of(x) for x in _lists_of(cells) if not _is_typed(x)):
+        items, (lengths,) = lists.flatten_outer(cells, 2, name)
+        values = _from_mixed(pa, items, name)
+    else:
+        flat, lengths = lists.join(lists.flatten_outer(cells, 1, name)[0], None, name)
+        values = pa.array(flat)
+    return pa.LargeListArray.from_arrays(host.offsets_of(lengths), values)
 
 
 def from_pandas(series: Any, name: str) -> Any:
@@ -64,15 +66,14 @@ def from_pandas(series: Any, name: str) -> Any:
     pa = host.require("pyarrow", "arrow")
     missing = _cells_to_skip(series, name) if series.dtype == object else None
     try:
-        array = pa.array(series, mask=missing, from_pandas=False)
+        if missing is not None and len(_element_types(series.to_numpy()[~missing])) > 1:
+            return _from_mixed(pa, series.to_numpy(), name)
+        return pa.array(series, mask=missing, from_pandas=False)
     except pa.ArrowException as error:
         raise TypeError(
             f"pyarrow cannot convert {name}: {error}. For cells that it does not take, such as 2-D "
             'arrays, use from_list, or give batches the rows: frame.to_dict("records").'
         ) from error
-    if missing is not None and len(_element_types(cells := series.to_numpy()[~missing])) > 1:
-        return _with_elements_of(pa, array, cells, name)
-    return array
 
 
 def from_polars(series: Any, name: str) -> Any:

@@ -76,5 +76,4 @@ def scores_in_use(x: Array, offsets: Array) -> Array:
 def log_probabilities(logits: Array, offsets: Array) -> Array:
     """The log-softmax of each frame. If all its logits are -inf, no class is possible."""
     scores = floor(scores_in_use(logits, offsets))
-    impossible = is_zero(scores.max(1, keepdims=True))
-    return jnp.where(impossible, ZERO, floor(jax.nn.log_softmax(scores)))
+    return floor(jax.nn.log_softmax(scores) + jnp.where(is_zero(scores), scores, 0))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import any_set, fold, iota, where_rows
+from jaxseq._base.indexing import any_set, fold, iota, pad_rows, where_rows
+from jaxseq._base.linear import linear
 from jaxseq._base.transforms import Tree
 from jaxseq._kernels.offsets import Levels, capacities, count_before, innermost
 
@@ -39,19 +40,27 @@ def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
     return _missing_unless(is_readable(offsets, capacity), result)
 
 
+def _mark_slots(x: Array, offsets: Array) -> Array:
+    starts = pad_rows(offsets, 1, -1)  # With an empty sequence in front, which must end at 0.
+    disordered = jnp.where(iota(len(offsets)) == 0, offsets != 0, offsets < starts)
+    first_bad = jnp.where(disordered, 0, jnp.where(offsets > len(x), starts, len(x))).min()
+    return _missing_unless(iota(len(x)) < first_bad, x)
+
+
+def _unchanged(cotangent: Array, offsets: Array) -> Array:
+    return cotangent
+
+
 def mark_slots(values: Tree, levels: Levels) -> Tree:
     """`[N, ...]` leaves, with the missing value from the first unreadable sequence on.
 
-    Users read `.values` without the offsets, so an invalid result has to show there too.
+    Users read `.values` without the offsets, so an invalid result has to show there too. Gradients
+    pass as they are, which costs nothing, and lets the NaN reach them.
     """
     offsets = innermost(levels)
-    starts, ends = offsets[:-1], offsets[1:]
 
     def mark(x: Array) -> Array:
-        overrun_starts = jnp.where(ends > len(x), starts, len(x))
-        disordered = (ends < starts) | (offsets[0] != 0)
-        first_bad = jnp.where(disordered, 0, overrun_starts).min(initial=len(x))
-        return _missing_unless(iota(len(x)) < first_bad, x)
+        return linear(_mark_slots, _unchanged, x, offsets) if dtypes.is_numeric(x.dtype) else x
 
     return cast(Tree, jax.tree.map(mark, values))
 

@@ -12,7 +12,7 @@ from jaxseq._base.indexing import take_rows
 from jaxseq._base.transforms import jit
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.levels import as_mask
-from jaxseq._core.ragged import Ragged, V, nest_result, unpack
+from jaxseq._core.ragged import Ragged, V, nest, nest_result, unpack
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, validity
 from jaxseq._kernels.barrier import pinned
@@ -26,8 +26,8 @@ def _split(x: Array, levels: Levels, starts: Array, at: int, capacity: int) -> R
     firsts, outer = runs.compact(begins, offsets, capacity + 1)
     inner = jnp.where(firsts < 0, offsets[-1], firsts)
     outer = validity.inherit(outer, capacity, levels[at], slots)
-    x = offset_math.without_tail(x, offset_math.innermost(levels))
-    return nest_result(x, (*levels[:at], outer, inner, *levels[at + 1 :]))
+    x = validity.mark_slots(offset_math.without_tail(x, offset_math.innermost(levels)), levels)
+    return nest(x, (*levels[:at], outer, inner, *levels[at + 1 :]))
 
 
 def split(

@@ -172,6 +172,7 @@ def test_the_kernels_for_an_accelerator_agree(other):
         assert_as_reference(other[0])
 
 
+@pytest.mark.unforced
 def test_rule_1_the_gradient_of_each_argument_alone_equals_that_of_all(op):
     if not op.takes:
         pytest.skip(f"{op} has one float argument.")
@@ -239,11 +240,12 @@ def test_rules_1_and_2_an_eager_call_compiles_once_whatever_the_lengths(op, comp
     first = op(batch())
     assert max(counts) <= 1
     assert_rows(first, op.expected(batch()))
+    shapes = [x.shape for x in jax.tree.leaves(first)]
     for r in (batch(OTHER_LENGTHS, seed=1), batch([0] * 6)):
         with count_compilations() as seen:
             result = op(r)
         assert not seen
-        assert jax.tree.map(np.shape, result) == jax.tree.map(np.shape, first)
+        assert [x.shape for x in jax.tree.leaves(result)] == shapes
         assert_rows(result, op.expected(r))
 
 
@@ -282,6 +284,7 @@ def test_rule_1_vmap(op):
     assert_trees_close(result, stack(singles))
 
 
+@pytest.mark.unforced
 def test_rule_1_grad_of_shard_map_vmap_scan_and_remat(op):
     """Replicated floats beside sharded offsets, one shard of which is empty."""
     inputs = inputs_of(op, batch(tail=1))
@@ -320,8 +323,7 @@ def test_rule_2_no_array_grows_with_both_sizes(op):
     assert max(np.prod([int(n) for n in size.split("x")]) for size in sizes) <= 16 * capacity
 
 
-@pytest.mark.parametrize("row", [(), (2,)], ids=["1-D", "2-D"])
-def test_rule_3_the_tail_is_inert(op, row):
+def assert_inert_tail(op, row):
     grads, result = run(op, batch(row=row, tail=0))
     assert_rows(result, op.expected(batch(row=row)))
     assert all(np.isfinite(grad).all() for grad in grads.values())
@@ -329,6 +331,14 @@ def test_rule_3_the_tail_is_inert(op, row):
         assert not np.asarray(grads[name])[USED:].any()
     for tail in (np.nan, np.inf, -np.inf, 1e30):
         assert_trees_close(run(op, batch(row=row, tail=tail)), (grads, result), 0)
+
+
+def test_rule_3_the_tail_is_inert(op):
+    assert_inert_tail(op, (2,))
+
+
+def test_rule_3_the_tail_is_inert_in_one_dimension(op):
+    assert_inert_tail(op, ())
 
 
 POISONED = [(1, 0), (1, 2), (1, 4), (3, 5), (4, 6), (4, 9)]
@@ -409,11 +419,11 @@ def test_rule_7_invalid_input_is_never_hidden(op):
     sequences = rows(result)
     if op.name != "concatenate 0":  # It reads a second copy, which comes after the bad sequence.
         assert_close(sequences[1], op.expected(batch(tail=1))[1])
+        assert sequences[-1].size
     if op.padded and op.name != "to_padded":  # These see only the padded row, which is NaN.
         assert np.isnan(sequences[-1]).any()
         return
     assert not isinstance(result, js.Ragged) or not js.is_valid(result)
-    assert sequences[-1].size
     assert_close(sequences[-1], np.full_like(sequences[-1], missing(result.dtype)))
 
 
@@ -435,6 +445,7 @@ def test_rule_8_checkify_finds_no_bad_index(op):
     assert jax.jit(checked)(batch(tail=0))[0].get() is None
 
 
+@pytest.mark.unforced
 def test_rule_8_debug_nans(op):
     """Differentiating eagerly exposes every residual to the check."""
     r = batch(tail=0)

@@ -215,7 +215,8 @@ def test_features_may_be_split_over_devices(mesh, op):
 def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
     (op,) = (op for op in OPS if op.name == name)
     batches = [random_batch([i, 5, 0, 2], (2,), 300, seed=i) for i in range(4)]
-    got = jax.jit(jax.vmap(op))(jax.device_put(stack(batches), P("d")))
+    stacks = stack([(r, op.arguments(r)) for r in batches])
+    got = jax.jit(jax.vmap(op))(*jax.device_put(stacks, P("d")))
     for i, r in enumerate(batches):
         mine = jax.tree.map(lambda x, i=i: np.asarray(x)[i], got)
         assert_rows(mine, op.expected(r))
