@@ -49,6 +49,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# The newest jax needs Python 3.12: make bench PYTHON=python3.12
+# VENV=folder uses an environment that exists, such as conda's with its own torch.
 bench: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks '$(FILTER)' $(ARGS)
 

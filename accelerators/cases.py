@@ -184,6 +184,12 @@ def rearranging():
         lambda r, start, n: obvious.pack(r.values, r.offsets[:-1] + start, n, N),
         *(NARROW, ints(B), ints(B)),
     )
+    yield case(
+        "update_slice",
+        js.update_slice,
+        obvious.update_slice,
+        *(NARROW, batch(B, 2 * B, *NARROW.values.shape[1:]), ints(B)),
+    )
     for axis in (0, 1):
         yield case(
             f"concatenate {axis}",

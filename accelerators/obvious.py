@@ -28,6 +28,11 @@ def column(x, like):
     return x.reshape(-1, *[1] * (like.ndim - 1))
 
 
+def update_slice(r, update, start):
+    slots = (r.offsets[:-1] + start - update.offsets[:-1])[owners(update)]
+    return r.values.at[slots + jnp.arange(update.capacity)].set(update.values)
+
+
 def pooled(how, r, values=None):
     segment = getattr(jax.ops, f"segment_{how}")
     return segment(r.values if values is None else values, owners(r), len(r), True)

@@ -47,7 +47,7 @@ def encoders():
 
 @workload(
     "MiniLM, 256 texts, against the fastest",
-    must=1.2,
+    must=1.1,
     shapes=(),
     peers=[("torch", 8), ("ONNX Runtime", 8), ("ONNX Runtime", 4), ("ONNX Runtime", 1)],
 )

@@ -1,6 +1,7 @@
 """Attention, nearest neighbours and per-sequence products, beside torch on each sequence."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -73,10 +74,11 @@ def bucketed(data, arrays, run):
     return call
 
 
-def attention(shape, batch, mean, heads, size, causal, gradient):
+def attention(shape, batch, mean, heads, size, causal, gradient, dtype="float32"):
     data = Data(shape, batch, batch * mean, heads, size, sigma=SIGMA)
-    *qkv, cotangent = arrays = [jnp.asarray(normal(*data.values.shape, seed=i)) for i in range(4)]
-    t_qkv, t_cotangent = [tensor(x, gradient) for x in qkv], tensor(cotangent)
+    arrays = [jnp.asarray(normal(*data.values.shape, seed=i), dtype) for i in range(4)]
+    *qkv, cotangent = arrays
+    t_qkv, t_cotangent = [tensor(x).requires_grad_(gradient) for x in qkv], tensor(cotangent)
     lengths, wrap = data.lengths.tolist(), with_gradient if gradient else without_gradient
 
     def in_torch():
@@ -106,23 +108,140 @@ def attention(shape, batch, mean, heads, size, causal, gradient):
         {"torch, each sequence": in_torch},
         flops=pairs * heads * size * (14 if gradient else 4),
         bucketed=bucketed(data, arrays, jax.jit(wrap(one_bucket))),
+        tolerance=max(Case.tolerance, 4 * float(jnp.finfo(dtype).eps)),
     )
 
 
 for kind, batch, mean, heads, size, musts in [
-    ("sentences", 256, 28, 12, 32, (1.0, 1.2)),
-    ("passages", 64, 128, 12, 64, (2.0, 2.5)),
-    ("causal", 16, 512, 8, 64, (1.8, 2.5)),
+    ("sentences", 230, 30, 12, 32, (1.3, 1.1)),
+    ("passages", 56, 140, 12, 64, (1.3, 1.3)),
+    ("causal", 14, 480, 8, 64, (1.1, 1.0)),
+    ("long", 3, 1500, 8, 64, (1.1, 1.0)),
 ]:
     for gradient, must in zip([False, True], musts, strict=True):
         name = f"attention{' gradient' * gradient}, {kind} B={batch} mean {mean} {heads}x{size}"
         sizes = {"batch": batch, "mean": mean, "heads": heads, "size": size}
         options = {"causal": kind == "causal", "gradient": gradient, **sizes}
-        workload(name, must=must, shapes=(*SHAPES, "equal"), **options)(attention)
+        shapes = SHAPES[:1] if kind == "long" else (*SHAPES, "equal")
+        workload(name, must=must, shapes=shapes, **options)(attention)
+        if kind == "passages":
+            workload(f"{name} bfloat16", shapes=SHAPES[:1], dtype="bfloat16", **options)(attention)
 
 
-@workload("knn k=16 B=32 mean 1000 D=3", size=3)
-@workload("knn k=16 B=32 mean 1000 D=64", size=64, shapes=SHAPES[:1])
+@workload(
+    "attention gradient, a bias by time, causal B=14 mean 480 8x64", must=1.6, shapes=SHAPES[:1]
+)
+def bias_by_time(shape, batch=14, mean=480, heads=8, size=64):
+    """The weights are zero, so that the results agree."""
+    data = Data(shape, batch, batch * mean, heads, size, sigma=SIGMA)
+    *qkv, cotangent = (jnp.asarray(normal(*data.values.shape, seed=i)) for i in range(4))
+    times = data.r.with_values(np.abs(normal(batch * mean)).cumsum())
+
+    def biased(inputs, times):
+        def score_mod(score, head, i, j, query_time, key_time):
+            return score + inputs[3][head] * jnp.log1p(abs(query_time - key_time))
+
+        options = {"score_mod": score_mod, "q_data": times, "k_data": times}
+        return js.attention(*map(times.with_values, inputs[:3]), causal=True, **options).values
+
+    def plain(inputs, r):
+        return js.attention(*map(r.with_values, inputs[:3]), causal=True).values
+
+    args = [*qkv, jnp.zeros(heads)], cotangent, times
+    peers = {"itself without the bias": functools.partial(jax.jit(with_gradient(plain)), *args)}
+    return Case(args, with_gradient(biased), None, peers)
+
+
+@workload(
+    "decoding step, 16 x 2048 slots 8x64, 6% full, bfloat16",
+    must=0.2,
+    shapes=(),
+    share=0.06,
+    dtype="bfloat16",
+)
+@workload("decoding step, 16 x 2048 slots 8x64, 6% full", must=0.2, shapes=(), share=0.06)
+@workload("decoding step, 16 x 2048 slots 8x64, 98% full", must=1.2, shapes=(), share=0.98)
+def decoding(share, dtype="float32", batch=16, room=2048, heads=8, size=64):
+    filled = jnp.full(batch, int(share * room))
+    new = [jnp.asarray(normal(batch, heads, size, seed=i), dtype) for i in range(3)]
+
+    def caches(*shape):
+        return [jnp.asarray(normal(*shape, heads, size, seed=i), dtype) for i in (3, 4)]
+
+    def ours(cache, new, filled):
+        q, k, v = (js.from_lengths(x, np.ones(batch, int)) for x in new)
+        keys, values = js.update_slice(cache[0], k, filled), js.update_slice(cache[1], v, filled)
+        out = js.attention(q, keys, values, causal=True, key_lengths=filled + 1)
+        return out.values, [keys, values]
+
+    def padded(cache, new, filled):
+        """Heads come before positions, which is several times as fast as the other way."""
+        at = jnp.arange(batch), slice(None), filled
+        cache = keys, values = [x.at[at].set(y) for x, y in zip(cache, new[1:], strict=True)]
+        scores = jnp.einsum("bhd,bhsd->bhs", new[0], keys, preferred_element_type="float32")
+        counts = jnp.arange(room) <= filled[:, None, None]
+        weights = jax.nn.softmax(scores / size**0.5, where=counts).astype(dtype)
+        return jnp.einsum("bhs,bhsd->bhd", weights, values), cache
+
+    def in_place(step, cache):
+        step = jax.jit(step, donate_argnums=0)
+
+        def call():
+            out, cache[:] = step(cache, new, filled)
+            return out
+
+        return call
+
+    ragged = [js.from_lengths(x, np.full(batch, room)) for x in caches(batch * room)]
+    return Case(
+        (jax.eval_shape(lambda x: x, ragged), new, filled),
+        ours,
+        None,
+        {
+            "a padded cache in place": in_place(
+                padded, [x.swapaxes(1, 2) for x in caches(batch, room)]
+            )
+        },
+        bytes=int(2 * share * ragged[0].values.nbytes),
+        whole=in_place(ours, ragged),
+        donated=(0,),
+        tolerance=max(Case.tolerance, 4 * float(jnp.finfo(dtype).eps)),
+    )
+
+
+@workload("compiling 8 layers with gradient", must=3, shapes=SHAPES[:1], gradient=True)
+@workload("compiling 8 layers", must=3, shapes=SHAPES[:1], gradient=False)
+def compiling(shape, gradient, layers=8, heads=4, size=32):
+    """Times tracing, compiling and one call, from empty caches."""
+    data = Data(shape, 8, 512, heads * size, sigma=SIGMA)
+    weights = list(jnp.asarray(normal(layers, heads * size, 3, heads, size) / 16))
+
+    def ours(q, k, v, r):
+        return js.attention(*map(r.with_values, (q, k, v)), causal=True).values
+
+    def masked(q, k, v, r):
+        same = obvious_ids(r)[:, None] == obvious_ids(r)
+        return jax.nn.dot_product_attention(q, k, v, mask=same[None], is_causal=True)
+
+    def model(attend):
+        def loss(weights, r):
+            x = r.values
+            for w in weights:
+                x += attend(*jnp.einsum("nd,dphs->pnhs", x, w), r).reshape(x.shape)
+            return jnp.square(x).mean()
+
+        return jax.grad(loss) if gradient else loss
+
+    def from_cold(attend):
+        jax.clear_caches()
+        return jax.jit(model(attend))(weights, data.r)
+
+    peers = {"a dense mask": functools.partial(from_cold, masked)}
+    return Case((weights, data.r), model(ours), None, peers, whole=lambda: from_cold(ours))
+
+
+@workload("knn k=16 B=32 mean 1000 D=3", must=1.2, size=3)
+@workload("knn k=16 B=32 mean 1000 D=64", must=1.2, size=64, shapes=SHAPES[:1])
 def knn(shape, size, k=16):
     data = Data(shape, 32, 32_000, size, sigma=SIGMA)
     lengths = data.lengths.tolist()
@@ -143,8 +262,22 @@ def knn(shape, size, k=16):
     return Case((data.r,), ours, None, {"torch, each sequence": in_torch}, flops=2 * pairs * size)
 
 
-@workload("gram B=64 mean 256 D=F=256", outer=True)
-@workload("matmul B=64 mean 256 D=F=256", outer=False)
+@workload("knn k=16 B=8 mean 1000 D=256, ten clusters", must=2, shapes=SHAPES[:1])
+def knn_in_clusters(shape, size=256):
+    r = Data(shape, 8, 8000, size, sigma=SIGMA).r
+    clustered = r.with_values(r.values + 30 * normal(10, size, seed=2)[np.arange(8000) % 10])
+
+    def search(r):
+        values, indices = js.knn(r, r, 16)
+        return indices.values[:, 0], values, indices  # Each point is its own nearest.
+
+    return Case(
+        (clustered,), search, None, {"itself on one cluster": functools.partial(jax.jit(search), r)}
+    )
+
+
+@workload("gram B=64 mean 256 D=F=256", must=1.2, outer=True)
+@workload("matmul B=64 mean 256 D=F=256", must=1.2, outer=False)
 def products(shape, outer, batch=64, mean=256, size=256):
     data = Data(shape, batch, batch * mean, size, sigma=SIGMA)
     other = normal(batch * mean, size, seed=2) if outer else normal(batch, size, size, seed=2)

@@ -18,7 +18,6 @@ from jaxseq._kernels.cpu import (
     convolution,
     gather_scatter,
     offsets,
-    pair_loop,
     recurrence,
     scatter_add,
     segment_reduce,
@@ -122,7 +121,6 @@ def cases():
         ),
         (convolution.block_by_block, js.conv1d, rows, floats(5, 64, 64)),
         (recurrence.in_wrapped_lanes, js.gru, js.GRUParams.init(jax.random.key(0), 64, 64), text),
-        (pair_loop.walk, lambda r: js.attention(r, r, r), text),
         (transitions._tag_by_tag, gradient(likelihood), floats(64, 64), text),
     ]
 

@@ -47,6 +47,7 @@ from jaxseq._sequence.sort import argsort, sort
 from jaxseq._sequence.take import repeat, take
 from jaxseq._sequence.top_k import TopK, kth_value, top_k
 from jaxseq._sequence.unique import unique
+from jaxseq._sequence.update_slice import update_slice
 from jaxseq._sequence.variance import std, var
 from jaxseq._sequence.where import where
 from jaxseq._sequence.windows import windows
@@ -147,6 +148,7 @@ __all__ = [
     "unique",
     "unique_ids",
     "update_rows",
+    "update_slice",
     "var",
     "viterbi",
     "where",

@@ -10,18 +10,36 @@ from tests.table import BASIC
 
 # Both lists hold a file in this folder, or a file and the start of some of its tests' names.
 EXHAUSTIVE = """
+contracts/test_errors.py::test_the_sequence_that_went_wrong
 contracts/test_fusion.py::test_an_extreme
+contracts/test_fusion.py::test_argmax
+contracts/test_fusion.py::test_equal_values
+contracts/test_nesting.py
 contracts/test_properties.py
 contracts/test_sharding.py
+contracts/test_types.py::test_mypy
+interop/test_batches.py::test_an_endless_stream
 kernels/test_memory.py
 kernels/test_paths.py
+ops/test_alignment.py
+ops/test_attention.py
+ops/test_callables.py
+ops/test_convolution.py
+ops/test_dense.py
+ops/test_everyday.py
+ops/test_jobs.py
+ops/test_large_tables.py
+ops/test_ordering.py
+ops/test_pairs.py
+ops/test_recurrent.py
+ops/test_traps.py
+reference/test_golden.py
 reference/test_minilm.py
 test_docs.py
 """
 # `make test` runs these on the ops in `table.BASIC`.
 EXHAUSTIVE_UNLESS_BASIC = """
 contracts/test_fusion.py::test_fused_equals_unfused
-contracts/test_nesting.py::test_ops_act
 contracts/test_rules.py::test_rules_1_and_2
 contracts/test_rules.py::test_rule_1_derivatives
 contracts/test_rules.py::test_rule_1_vmap

@@ -129,7 +129,7 @@ def spread(mode):
             out[to] = combine(out[to], source)
         return out
 
-    run = on_padded(lambda x, n, dst: js.spread(dst, x[:3], [n // 2, 0, 0], mode=mode))
+    run = on_padded(lambda x, n, dst: js.spread(dst, x[:3], jnp.stack([n // 2, 0, 0]), mode=mode))
     return Op(f"spread {mode}", run, reference, takes={"dst": weight(4, ROW)}, **DENSE)
 
 
@@ -178,6 +178,28 @@ def attended(r, k, v, scale, slopes):
 def reference_attended(s, k, v, scale, slopes):
     options = {"scale": scale, "score_mod": lambda s, head, i, j: s - (i - j) * slopes[head]}
     return reference_attention(heads(s), k, v, causal=True, **options)
+
+
+def attended_by_time(r, k, q_time, k_time):
+    """Half of the keys count, and the logsumexp is added to the result."""
+    out, logsumexp = js.attention(
+        r.with_values(heads(r.values)),
+        k,
+        k,
+        score_mod=lambda s, h, i, j, tq, tk: s + jnp.sin(tq - 2 * tk),
+        key_lengths=(k.lengths + 1) // 2,
+        q_data=q_time,
+        k_data=k_time,
+        return_residual=True,
+    )
+    return out.with_values(out.values[..., 0] + logsumexp.values.astype(out.dtype))
+
+
+def reference_attended_by_time(s, k, q_time, k_time):
+    half = (len(k) + 1) // 2
+    scores = heads(s) * k[:half, 0, 0] + np.sin(q_time[:, None, None] - 2 * k_time[:half])
+    total = np.exp(scores).sum(2)
+    return np.exp(scores) @ k[:half, 0, 0] / total + np.log(total)
 
 
 def column(r):
@@ -363,6 +385,12 @@ OPS = [
     Op("reverse", js.reverse, lambda s: s[::-1]),
     Op("slice", lambda r: js.slice(r, 1, length=2, clip=True), lambda s: s[1:3]),
     Op(
+        "update_slice",  # It keeps the tail as it is, which `reverse` then clears.
+        lambda r, new: js.reverse(js.update_slice(r, js.slice(new, 1, clip=True), 0)),
+        lambda s, new: np.concatenate([new[1:], s[-1:]])[::-1],
+        takes={"new": per_slot(ROW)},
+    ),
+    Op(
         "concatenate 1",
         lambda r, other: js.concatenate([other, r], axis=1),
         lambda s, other: np.concatenate([other, s]),
@@ -533,6 +561,14 @@ OPS = [
         **FLAT,
     ),
     Op(
+        "attention by time",
+        attended_by_time,
+        reference_attended_by_time,
+        takes={"k": per_slot(1, 1), "q_time": per_slot(), "k_time": per_slot()},
+        floats=True,
+        **FLAT,
+    ),
+    Op(
         "knn",
         lambda r, points: js.knn(features(r), points, 1, metric="dot").values,
         lambda s, points: reference_knn(matrix(s), points, 1, metric="dot")[0],
@@ -610,7 +646,7 @@ OPS = [
     ),
     Op(
         "gather",
-        on_padded(lambda x, n, fill: js.gather(x, [n - 1, 0], run=2, fill=fill)),
+        on_padded(lambda x, n, fill: js.gather(x, jnp.stack([n - 1, 0]), run=2, fill=fill)),
         lambda s, fill: pad(pad(s), 1, 1, fill)[[len(s), len(s) + 1, 1, 2]],
         takes={"fill": weight()},
         **DENSE,
@@ -619,7 +655,9 @@ OPS = [
     Op(
         "crop",
         on_padded(
-            lambda x, n, fill: js.crop(x, [n - 2, 0][: x.ndim], (3, *x.shape[1:]), fill=fill)
+            lambda x, n, fill: js.crop(
+                x, jnp.stack([n - 2, 0][: x.ndim]), (3, *x.shape[1:]), fill=fill
+            )
         ),
         lambda s, fill: pad(pad(s), 2, 1, fill)[len(s) : len(s) + 3],
         takes={"fill": weight()},
@@ -627,7 +665,7 @@ OPS = [
     ),
     Op(
         "paste",
-        on_padded(lambda x, n, block: js.paste(x, block, [n, 0][: x.ndim])),
+        on_padded(lambda x, n, block: js.paste(x, block, jnp.stack([n, 0][: x.ndim]))),
         lambda s, block: written(s, slice(len(s), len(s) + 2), block),
         takes={"block": weight(2, ROW)},
         **DENSE,

@@ -60,7 +60,7 @@ def test_samples_run(page):
 def test_the_worked_example_of_a_new_op_keeps_the_rules():
     names = run_samples(ROOT / "docs/contributing.md")
     rules.test_rule_1_derivatives_match_finite_differences(names["line"])
-    rules.test_rule_3_the_tail_is_inert(names["line"], ())
+    rules.test_rule_3_the_tail_is_inert_in_one_dimension(names["line"])
     rules.test_rule_5_zero_sizes_are_ordinary(names["line"], [], 3)
     rules.test_rule_7_invalid_input_is_never_hidden(names["line"])
     assert names["roll"](js.from_list([[1, 2, 3], [4, 5]]), 1).tolist() == [[3, 1, 2], [5, 4]]
@@ -74,7 +74,8 @@ def test_every_call_in_the_migration_tables_runs():
         calls = re.findall(r"`(.*?)`", row.split("|")[2])
         assert calls, row
         for call in calls:
-            eval(call, names)
+            if not call.isidentifier():  # The name of an op or of an argument, in a remark.
+                eval(call, names)
 
 
 @pytest.mark.parametrize("section", migration.COMPARED)

@@ -23,6 +23,11 @@ def iota(size: int) -> Array:
     return lax.iota(jnp.int32, size)
 
 
+def ceil_div(size: Array, block: int) -> Array:
+    """How many blocks cover `size`; none if it is negative. It cannot overflow."""
+    return jnp.where(size > 0, lax.div(size - 1, np.int32(block)) + 1, 0)
+
+
 def row_count(tree: Any) -> int:
     """The length of the leading axis that all leaves share."""
     return len(jax.tree.leaves(tree)[0])

@@ -47,7 +47,7 @@ def vary_like(tree: Tree, *others: Any) -> Tree:
 
     Loop carries need this to keep their type. A custom derivative rule needs it to be right:
     the cast's transpose is what adds up the devices' gradients for a replicated operand. The
-    helpers for rules and loops apply it, so ops and kernels never do.
+    helpers for rules and loops apply it, so a kernel needs it only around a differentiated branch.
     """
     return _vary_over(tree, varying_axes((tree, others)))
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from jaxseq._base import dtypes
 from jaxseq._base.indexing import take_rows
 from jaxseq._base.transforms import Tree, vary_like, varying_axes
 from jaxseq._core import replay
@@ -42,8 +43,10 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         jaxpr, leaves = self.code.jaxpr, jax.tree.leaves(args)
-        if any(map(replay.has_half_lookup, jaxpr.eqns)):
-            outputs = replay.with_wide_lookups(jaxpr, self.weights, leaves)
+        weights: list[Any] = jaxpr.invars[: len(self.weights)]
+        is_half = any(dtypes.is_half(x.aval.dtype) for x in weights)
+        if is_half or any(map(replay.may_sum_in_half, jaxpr.eqns)):
+            outputs = replay.with_wide_gradients(jaxpr, self.weights, leaves)
         else:
             outputs = jax.core.eval_jaxpr(jaxpr, [], *self.weights, *leaves)
         return jax.tree.unflatten(self.code.out_tree, outputs)

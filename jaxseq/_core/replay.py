@@ -3,12 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend import core
 
 from jaxseq._base import dtypes
 
 Equation = Callable[[core.JaxprEqn, Sequence[Any]], Sequence[Any]]
 """Gives the results of an equation from its operands."""
+
+# Arithmetic broadcasts too, if not in the trace then under `vmap`.
+_READ_REPEATEDLY = {
+    *(lax.gather_p, lax.dynamic_slice_p, lax.broadcast_in_dim_p, lax.select_n_p),
+    *(lax.add_p, lax.sub_p, lax.mul_p, lax.div_p, lax.pow_p, lax.max_p, lax.min_p),
+}
+_EXACT = {lax.convert_element_type_p, lax.reshape_p, lax.squeeze_p, lax.slice_p}
 
 
 def replay(jaxpr: Any, equation: Equation, *args: Any) -> list[Any]:
@@ -28,35 +37,46 @@ def bind(primitive: core.Primitive, operands: Sequence[Any], params: Any) -> Seq
     return results if primitive.multiple_results else [results]
 
 
-def has_half_lookup(eqn: Any) -> bool:
-    """Whether `eqn` indexes a half-precision array, itself or in a jitted function."""
+def may_sum_in_half(eqn: Any) -> bool:
+    """Whether `eqn`, or a jitted function in it, indexes or broadcasts half precision."""
     if eqn.primitive is core.primitives.jit_p:
-        return any(map(has_half_lookup, eqn.params["jaxpr"].eqns))
-    if eqn.primitive not in (core.primitives.gather_p, core.primitives.dynamic_slice_p):
-        return False
-    return dtypes.is_half(eqn.invars[0].aval.dtype)
+        return any(map(may_sum_in_half, eqn.params["jaxpr"].eqns))
+    return eqn.primitive in _READ_REPEATEDLY and dtypes.is_half(eqn.outvars[0].aval.dtype)
 
 
-def with_wide_lookups(jaxpr: Any, weights: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    """Runs `jaxpr`, and indexes its half-precision weights as float32.
+def with_wide_gradients(jaxpr: Any, weights: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """Runs `jaxpr`, and indexes and broadcasts its half-precision weights as float32.
 
-    The values are the same. But a lookup's gradient is a scatter-add in the dtype of its table,
-    which in bfloat16 stalls after 256 terms.
+    The gradient of either is a sum in the dtype of the weight, which in bfloat16 stalls after 256
+    terms. `weights` may be widened already, so that their gradients are never rounded.
     """
-    from_args = {id(x): x for x in args}  # Holding them keeps their ids in use.
+    # Both hold their keys' arrays, which keeps the ids in use.
+    from_args = {id(x): x for x in args if dtypes.is_half(x.dtype)}
+    originals: dict[int, tuple[Any, Any]] = {}
+
+    def narrow(x: Any, variable: Any) -> Any:
+        if x.dtype == variable.aval.dtype:
+            return x
+        rounded = x.astype(variable.aval.dtype)
+        originals[id(rounded)] = rounded, x
+        return rounded
+
+    def widen(x: Any) -> Any:
+        return originals[id(x)][1] if id(x) in originals else dtypes.widen(jnp.asarray(x))
 
     def equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-        if has_half_lookup(eqn) and eqn.primitive is core.primitives.jit_p:
+        if may_sum_in_half(eqn) and eqn.primitive is core.primitives.jit_p:
             return replay(eqn.params["jaxpr"], equation, *operands)
+        halves = {id(x) for x in operands if isinstance(x, Array) and dtypes.is_half(x.dtype)}
+        sums = may_sum_in_half(eqn) and halves - from_args.keys()
         with eqn.ctx.manager:
-            if has_half_lookup(eqn) and id(operands[0]) not in from_args:
-                table, *indices = operands
-                (rows,) = bind(eqn.primitive, [dtypes.widen(table), *indices], eqn.params)
-                results: Sequence[Any] = [rows.astype(table.dtype)]
+            if sums or (eqn.primitive in _EXACT and id(operands[0]) in originals):
+                (result,) = bind(eqn.primitive, list(map(widen, operands)), eqn.params)
+                results: Sequence[Any] = [narrow(result, eqn.outvars[0])]
             else:
                 results = bind(eqn.primitive, operands, eqn.params)
         if any(id(x) in from_args for x in operands):
             from_args.update((id(x), x) for x in results)
         return results
 
-    return replay(jaxpr, equation, *weights, *args)
+    return replay(jaxpr, equation, *map(narrow, weights, jaxpr.invars), *args)

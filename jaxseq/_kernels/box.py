@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxseq._base import platform
 from jaxseq._base.indexing import iota, within
-from jaxseq._base.transforms import jit
+from jaxseq._base.transforms import jit, vary_like
 from jaxseq._kernels.cpu import box as cpu
 
 Shape = tuple[int, ...]
@@ -46,7 +46,11 @@ def _either(needed: Array, general: Callable[[], Array], simple: Callable[[], Ar
 
 
 def if_fits(start: Array, shape: Shape, outer: Shape, simple: Any, general: Any) -> Array:
-    """May run `simple` if the window lies inside. `general` is right either way."""
+    """May run `simple` if the window lies inside. `general` is right either way.
+
+    Pass what they close over through `vary_like`. Or else the gradient of a replicated operand is
+    summed inside a branch, where devices that take different ones wait for each other forever.
+    """
     if any(np.greater(shape, outer)):
         result: Array = general()
         return result
@@ -60,7 +64,7 @@ def read(x: Array, start: Array, fill: Any, shape: Shape, fits: bool) -> Array:
         return jnp.broadcast_to(fill, shape)
     if fits or not shape:
         return cut(x, start, shape)
-    reach = tuple(map(min, shape, x.shape))
+    (x, start, fill), reach = vary_like((x, start, fill)), tuple(map(min, shape, x.shape))
     nearest = clamp(start, reach, x.shape)
 
     def simple() -> Array:
@@ -77,6 +81,7 @@ def write(dst: Array, block: Array, start: Array, fits: bool) -> Array:
     if dst.size == 0 or block.size == 0:
         return dst
     if not fits and dst.ndim:
+        dst, block, start = vary_like((dst, block, start))
         reach = tuple(map(min, block.shape, dst.shape))
         nearest = clamp(start, reach, dst.shape)
         back = nearest - jnp.maximum(start, -np.asarray(block.shape, np.int32))

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import loops
-from jaxseq._base.indexing import iota, take_rows, where_rows
+from jaxseq._base.indexing import ceil_div, iota, pad_rows, take_rows, where_rows
 from jaxseq._base.transforms import max_over_vmap
 from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels.pair_tiles import Spans, count_tiles
+from jaxseq._kernels.runs import Runs
 from jaxseq._kernels.segment_reduce import segment_sum
 
 _BITS = 32
@@ -27,13 +27,22 @@ def _pack(flags: Array) -> Array:
     return jnp.where(flags, _PLACES[None], np.uint32(0)).sum(1, np.uint32)
 
 
-def _add(x: Array, y: Array, is_first: Array) -> Array:
-    """`x + y`, with a carry from each word to the next of the same sequence."""
+def _add(x: Array, y: Array, continues: Array | bool = True) -> Array:
+    """`x + y`, with a carry from each word that `continues` to the next.
+
+    Which words generate or propagate a carry is itself such a sum, with a bit for each word.
+    """
     partial = x + y
-    generates = jnp.roll(partial < x, 1) & ~is_first
-    decides = jnp.roll(~partial != 0, 1) | is_first  # A word of ones only passes a carry on.
-    nearest = lax.cummax(where_rows(decides, 2 * iota(len(x)) + generates.astype(np.int32)))
-    return partial + (nearest & 1).astype(np.uint32)
+    if len(x) <= 1:
+        return partial
+    generates = (partial < x) & continues
+    either = generates | (~partial == 0) & continues
+    a, b = (
+        _pack(pad_rows(flags, after=-len(x) % _BITS).reshape(-1, _BITS))
+        for flags in (generates, either)
+    )
+    carries = (_add(a, b) ^ a ^ b)[:, None] & _PLACES[None]
+    return partial + (carries != 0).ravel()[: len(x)].astype(np.uint32)
 
 
 def _shift(x: Array, is_first: Array, incoming: int) -> Array:
@@ -44,15 +53,16 @@ def _shift(x: Array, is_first: Array, incoming: int) -> Array:
 def _next_column(up: Array, down: Array, equal: Array, is_first: Array) -> tuple[Array, Array]:
     """`up` and `down` flag vertical differences of +1 and -1: Myers' Pv and Mv."""
     vertical = equal | down
-    horizontal = (_add(equal & up, up, is_first) ^ up) | equal
+    horizontal = (_add(equal & up, up, ~jnp.roll(is_first, -1)) ^ up) | equal
     rises = _shift(down | ~(horizontal | up), is_first, 1)
     falls = _shift(up & horizontal, is_first, 0)
     return falls | ~(vertical | rises), rises & vertical
 
 
-def distances(a: Array, left: Spans, b: Array, right: Spans) -> Array:
+def distances(a: Array, left: Runs, b: Array, right: Runs) -> Array:
     """int32 `[B]`, for `a` and `b` of one dtype."""
-    counts, batch = count_tiles(right.length, _BITS), len(left.length)
+    lengths = left[1]
+    counts, batch = ceil_div(right[1], _BITS), len(lengths)
     cuts, size = offset_math.count_before(counts), len(b) // _BITS + min(batch, len(b))
     facts = jnp.stack([cuts[:-1], *left, *right], 1)
     first, start, length, base, height = take_rows(facts, offset_math.segment_ids(cuts, size)).T
@@ -61,7 +71,7 @@ def distances(a: Array, left: Spans, b: Array, right: Spans) -> Array:
     words = take_rows(b, base[:, None] + places)
 
     def step(state: Any, inputs: tuple[Array, Array]) -> Any:
-        (up, down), (symbols, live) = state, inputs
+        (up, down), (symbols, live) = lax.optimization_barrier(state), inputs
         new = _next_column(up, down, _pack(words == symbols[:, None]), rank == 0)
         return (jnp.where(live, new[0], up), jnp.where(live, new[1], down)), None
 
@@ -70,9 +80,9 @@ def distances(a: Array, left: Spans, b: Array, right: Spans) -> Array:
         inputs = take_rows(a, start[None] + columns), columns < length[None]
         return loops.scan(step, state, inputs, unroll=True)[0]
 
-    steps = max_over_vmap(where_rows(counts > 0, left.length).max(initial=0))
+    steps = max_over_vmap(where_rows(counts > 0, lengths).max(initial=0))
     zeros = jnp.zeros(size, np.uint32)
-    up, down = loops.repeat(count_tiles(steps, _STEPS), trip, (~zeros, zeros))
+    up, down = loops.repeat(ceil_div(steps, _STEPS), trip, (~zeros, zeros))
     real = _pack(places < height[:, None])
     ups, downs = (lax.population_count(x & real).astype(np.int32) for x in (up, down))
-    return left.length + segment_sum(ups - downs, cuts)
+    return lengths + segment_sum(ups - downs, cuts)

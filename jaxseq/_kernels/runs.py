@@ -27,6 +27,12 @@ def checked_runs(offsets: Array, capacity: int) -> Runs:
     return starts, where_rows(validity.is_readable(offsets, capacity), lengths, -1)
 
 
+def readable_runs(offsets: Array, capacity: int) -> Runs:
+    """`runs_of`, with the sequences that run past the buffer empty."""
+    (starts, lengths), readable = runs_of(offsets), validity.is_readable(offsets, capacity)
+    return where_rows(readable, starts), where_rows(readable, lengths)
+
+
 def sources(starts: Array, offsets: Array, capacity: int) -> Array:
     """The source of each slot when sequence `i` is read from `starts[i]` on; -1 in the tail."""
     shift = offset_math.expand(starts - offsets[:-1], offsets, capacity)

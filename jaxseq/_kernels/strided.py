@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxseq._base import dtypes, platform
 from jaxseq._base.linear import jointly_linear
+from jaxseq._base.transforms import vary_like
 from jaxseq._kernels import box, span
 from jaxseq._kernels.cpu import strided as cpu
 from jaxseq._kernels.gather_scatter import gather, scatter_last
@@ -19,6 +20,7 @@ _put_box = platform.kernel(cpu=cpu.write_in_place)(span.write)
 
 
 def _read_box(flat: Array, start: Array, layout: Layout, fill: Any) -> Array:
+    flat, start, fill = vary_like((flat, start, fill))
     through_span = functools.partial(span.read, flat, start, layout, fill)
     if not (window := layout.as_window(len(flat), start)):
         return through_span()

@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +12,82 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxseq._base import checks, coerce, dtypes
-from jaxseq._base.transforms import jit, sharded_by_xla
+from jaxseq._base.coerce import Values
+from jaxseq._base.transforms import PyTree, jit, sharded_by_xla
 from jaxseq._core import callables, pairing, unpacking
+from jaxseq._core.concrete import host_lengths
 from jaxseq._core.meshless import meshless
-from jaxseq._core.ragged import Ragged, nest, unpack_together
-from jaxseq._kernels import validity
-from jaxseq._kernels.attention import attend
-from jaxseq._kernels.pair_tiles import Band
+from jaxseq._core.ragged import Ragged, nest_each, unpack_together
+from jaxseq._kernels import offsets as offset_math
+from jaxseq._kernels import runs, validity
+from jaxseq._kernels.blockwise.attention import attend
+from jaxseq._kernels.blockwise.tiles import Window
 
-ScoreMod = Callable[[Array, Array, Array, Array], ArrayLike]
-Window = tuple[int | None, int | None]
+ScoreMod = Callable[..., ArrayLike]
 
 
 def _dtype(*qkv: Array) -> np.dtype:
     return dtypes.of_mean(dtypes.promote(*qkv))
 
 
-@jit("band", "dropout", "precision")
-def _attention(offsets: Array, qkv: tuple[Array, ...], *others: Any, **options: Any) -> Array:
+@jit("window", "dropout", "precision", "residual")
+def _attention(
+    qkv: tuple[Array, ...],
+    offsets: Array,
+    key_offsets: Array,
+    key_lengths: Array | None,
+    *others: Any,
+    residual: bool,
+    **options: Any,
+) -> Any:
     dtype = _dtype(*qkv)
-    q, k, v = (x.astype(dtype) if x.ndim == 3 else x.astype(dtype)[:, None] for x in qkv)
-    heads = jax.typeof(q).sharding.spec[1]
-    run = functools.partial(attend, **options)
-    out = sharded_by_xla(run, (q, k, v, *others), (None, heads)).astype(dtype)
-    return validity.mark_slots(out if qkv[0].ndim == 3 else out[:, 0], [offsets])
+    wide = dtypes.accumulator(dtype)
+    # Half precision stays as it is, so that a cache is never copied.
+    q, k, v = (x if dtypes.accumulator(x.dtype) == wide else x.astype(wide) for x in qkv)
+    q, k, v = (x if x.ndim == 3 else x[:, None] for x in (q, k, v))
+    starts, lengths = runs.readable_runs(key_offsets, len(k))
+    lengths = lengths if key_lengths is None else jnp.clip(key_lengths, 0, lengths)
+    sequences = runs.readable_runs(offsets, len(q)), (starts, lengths)
+    run, heads = functools.partial(attend, **options), jax.typeof(q).sharding.spec[1]
+    out, logsumexp = sharded_by_xla(run, ((q, k, v), sequences, *others), (None, heads))
+    results = [out.astype(dtype), offset_math.without_tail(logsumexp, offsets)][: 1 + residual]
+    return validity.mark_slots([x if qkv[0].ndim == 3 else x[:, 0] for x in results], [offsets])
+
+
+@jit(1)
+def _invalidate_overruns(
+    offsets: Array, capacity: int, key_offsets: Array, lengths: Array
+) -> Array:
+    wrong = (lengths < 0) | (lengths > offset_math.lengths(key_offsets))
+    return validity.invalidate(offsets, capacity, wrong)
+
+
+def _check_key_lengths(offsets: Array, capacity: int, key_offsets: Array, lengths: Array) -> Array:
+    """Raises for a length beyond its sequence's, or if traced makes `offsets` invalid there."""
+    wanted, room = checks.concrete(lengths), host_lengths([key_offsets])
+    if wanted is None or room is None:
+        return _invalidate_overruns(offsets, capacity, key_offsets, lengths)
+    wanted = np.broadcast_to(wanted, room.shape)
+    for at in np.flatnonzero(wanted > room):
+        raise ValueError(
+            f"key_lengths is {wanted[at]} for sequence {at}, but k has only {room[at]} keys there. "
+            "Give the cache longer sequences, or stop when one is full."
+        )
+    return offsets
+
+
+def _unpack_with_data(
+    batches: list[Ragged], names: str, data: PyTree
+) -> tuple[list[Array], PyTree, Array]:
+    """The values of `batches` and of the pytree `data`, and the offsets that all of them share."""
+    for r, name in zip(batches, names, strict=True):
+        unpacking.unpack_flat(r, name, "attention")
+    leaves: dict[str, Any] = {}
+    tree = jax.tree.structure(None)
+    if data is not None:
+        leaves, tree = unpacking.named_leaves(data, f"{names[0]}_data")
+    values, (offsets,) = unpack_together([*batches, *leaves.values()], [*names, *leaves])
+    return values[: len(batches)], jax.tree.unflatten(tree, values[len(batches) :]), offsets
 
 
 def _check_shapes(*qkv: Array) -> None:
@@ -56,7 +108,7 @@ def _check_shapes(*qkv: Array) -> None:
         raise ValueError(f"q and k must have the same number of features in a head; {got}.")
 
 
-def _as_band(window: Any, causal: bool, queries: int, keys: int) -> Band:
+def _as_window(window: Any, causal: bool, queries: int, keys: int) -> Window:
     if window is None:
         window = None, None
     if not isinstance(window, tuple | list) or len(window) != 2:
@@ -71,8 +123,8 @@ def _as_band(window: Any, causal: bool, queries: int, keys: int) -> Band:
         raise ValueError(f"window must not be negative, got {window!r}. None leaves a side open.")
     # A side that excludes nothing is open, which also keeps it within int32.
     limits = zip(sides, (keys, queries), strict=True)
-    before, after = (None if side is None or side >= limit else side for side, limit in limits)
-    return Band(before, 0 if causal else after)
+    left, right = (None if side is None or side >= limit else side for side, limit in limits)
+    return Window(left, 0 if causal else right)
 
 
 def _as_rate(dropout: Any, key: Any) -> float:
@@ -89,10 +141,12 @@ def _as_rate(dropout: Any, key: Any) -> float:
     return float(rate)
 
 
-def _trace(score_mod: ScoreMod, dtype: np.dtype) -> callables.Program:
-    def checked(*args: Array) -> Array:
-        score = score_mod(*args)
-        if not isinstance(score, jax.Array | np.ndarray | numbers.Real) or np.ndim(score):
+def _trace(score_mod: ScoreMod, dtype: np.dtype, data: PyTree) -> callables.Program:
+    def checked(*args: PyTree) -> Array:
+        score: Any = score_mod(*(x for x in args if x is not None))
+        if not isinstance(score, jax.Array | np.ndarray | numbers.Real) or getattr(
+            score, "ndim", 0
+        ):
             raise TypeError(f"score_mod must return one score, got {checks.describe(score)}.")
         if jnp.result_type(score) == np.bool_:
             raise TypeError(
@@ -103,29 +157,60 @@ def _trace(score_mod: ScoreMod, dtype: np.dtype) -> callables.Program:
 
     if not callable(score_mod):
         raise TypeError(f"score_mod must be a function, got {checks.describe(score_mod)}.")
-    args = np.zeros((), dtype), *np.zeros(3, np.int32)
+    rows = jax.tree.map(lambda x: np.zeros(x.shape[1:], dtypes.accumulator(x.dtype)), data)
+    args = np.zeros((), dtype), *np.zeros(3, np.int32), *rows
     program = callables.trace(checked, args, ())[0]
     if program.code.jaxpr.effects:
         raise TypeError(
             "score_mod must be pure, but it prints, writes, or uses a mesh axis. Call axis_index "
             "and collectives outside, and close over their results."
         )
-    return meshless(program, args)
+    return meshless(program, jax.tree.leaves(args))
 
 
+class _Options(TypedDict, total=False):
+    causal: bool
+    window: tuple[int | None, int | None] | None
+    scale: ArrayLike | None
+    score_mod: ScoreMod | None
+    dropout: float
+    key: Array | None
+    precision: lax.PrecisionLike
+    key_lengths: Values | None
+    q_data: PyTree
+    k_data: PyTree
+
+
+@overload
+def attention(
+    q: Ragged,
+    k: Ragged,
+    v: Ragged,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Ragged: ...
+@overload
+def attention(
+    q: Ragged, k: Ragged, v: Ragged, *, return_residual: Literal[True], **options: Unpack[_Options]
+) -> tuple[Ragged, Ragged]: ...
 def attention(
     q: Ragged,
     k: Ragged,
     v: Ragged,
     *,
     causal: bool = False,
-    window: Window | None = None,
+    window: tuple[int | None, int | None] | None = None,
     scale: ArrayLike | None = None,
     score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     key: Array | None = None,
     precision: lax.PrecisionLike = None,
-) -> Ragged:
+    key_lengths: Values | None = None,
+    q_data: PyTree = None,
+    k_data: PyTree = None,
+    return_residual: bool = False,
+) -> Ragged | tuple[Ragged, Ragged]:
     """Each query's softmax-weighted mean of the values in its own sequence.
 
     Time follows the number of pairs that are allowed, and memory is linear, backward too. The ends
@@ -144,25 +229,54 @@ def attention(
         dropout: The share of weights to drop. The others are rescaled.
         key: The random key for `dropout`.
         precision: Of the matrix products.
+        key_lengths: `[B]`. Only so many keys at the start of each sequence count, as in a cache
+            that `update_slice` fills. The others are inert and cost no time, and Lk is this length.
+        q_data: A batch with the offsets of `q`, or a pytree of them, such as times or coordinates.
+            `score_mod` then takes two more arguments: the query's row of it, and the key's row of
+            `k_data`. Floats get gradients, and half precision arrives as float32.
+        k_data: The same with the offsets of `k`. Give both or neither.
+        return_residual: Also return the logsumexp of each query's scores, by which results over
+            parts of the keys merge.
 
     Returns:
-        `[Nq, H, E]` with the offsets of `q`; zeros for a query with no allowed key.
+        `[Nq, H, E]` with the offsets of `q`; zeros for a query with no allowed key. The logsumexp
+        is `[Nq, H]`, in at least float32, and -inf for such a query.
 
     Example:
         >>> v = js.from_list([[[2.0], [4.0], [8.0]], [[5.0]]])
         >>> js.attention(0 * v, v, v, window=(1, 0))
         Ragged([[[2.], [3.], [6.]], [[5.]]], dtype=float32, capacity=4)
     """
-    queries, left = unpacking.unpack_flat(q, "q", "attention")
-    unpacking.unpack_flat(k, "k", "attention")
-    unpacking.unpack_flat(v, "v", "attention")
-    (keys, values), (right,) = unpack_together([k, v], "kv")
-    offsets = pairing.result_offsets(left, len(queries), right, len(keys), "q and k")
+    if (q_data is None) != (k_data is None):
+        raise ValueError("Give both q_data and k_data, or neither. They may be the same batch.")
+    if q_data is not None and score_mod is None:
+        raise ValueError(
+            "q_data and k_data are only read by score_mod, which is missing. Pass "
+            "score_mod=lambda score, head, i, j, q_row, k_row: ..."
+        )
+    (queries,), q_data, offsets = _unpack_with_data([q], "q", q_data)
+    (keys, values), k_data, key_offsets = _unpack_with_data([k, v], "kv", k_data)
+    offsets = pairing.result_offsets(offsets, len(queries), key_offsets, len(keys), "q and k")
     _check_shapes(queries, keys, values)
-    band, rate = _as_band(window, causal, len(queries), len(keys)), _as_rate(dropout, key)
-    wide = dtypes.accumulator(_dtype(queries, keys, values))
+    lengths = None
+    if key_lengths is not None:
+        lengths, _ = unpacking.counts_per_sequence(key_lengths, [key_offsets], "key_lengths")
+        offsets = _check_key_lengths(offsets, len(queries), key_offsets, lengths)
+    rate, wide = _as_rate(dropout, key), dtypes.accumulator(_dtype(queries, keys, values))
     default = max(queries.shape[-1], 1) ** -0.5
-    factor = coerce.as_fill(default if scale is None else scale, wide, "scale")
-    shared = factor, None if score_mod is None else _trace(score_mod, wide)
-    operands = offsets, (queries, keys, values), (left, right), shared, key if rate else None
-    return nest(_attention(*operands, band=band, dropout=rate, precision=precision), [offsets])
+    results = _attention(
+        (queries, keys, values),
+        offsets,
+        key_offsets,
+        lengths,
+        (q_data, k_data),
+        coerce.as_fill(default if scale is None else scale, wide, "scale"),
+        None if score_mod is None else _trace(score_mod, wide, (q_data, k_data)),
+        key if rate else None,
+        window=_as_window(window, causal, len(queries), len(keys)),
+        dropout=rate,
+        precision=precision,
+        residual=bool(return_residual),
+    )
+    batches: list[Ragged] = nest_each(results, [offsets])
+    return (batches[0], batches[1]) if return_residual else batches[0]

@@ -13,12 +13,12 @@ from jaxseq._core.concrete import is_empty
 from jaxseq._core.ragged import Ragged
 from jaxseq._kernels import validity
 from jaxseq._kernels.edit_distance import distances
-from jaxseq._kernels.pair_tiles import spans_of
+from jaxseq._kernels.runs import readable_runs
 
 
 @jit()
 def _edit_distance(a: Array, offsets: Array, b: Array, cuts: Array) -> Array:
-    result = distances(a, spans_of(offsets, len(a)), b, spans_of(cuts, len(b)))
+    result = distances(a, readable_runs(offsets, len(a)), b, readable_runs(cuts, len(b)))
     readable = validity.is_readable(offsets, len(a)) & validity.is_readable(cuts, len(b))
     return where_rows(readable, result, dtypes.missing(result.dtype))
 

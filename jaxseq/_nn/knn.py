@@ -9,7 +9,7 @@ from jaxseq._base.transforms import jit, on_any_mesh
 from jaxseq._core import pairing, unpacking
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._kernels import validity
-from jaxseq._kernels.nearest import nearest
+from jaxseq._kernels.blockwise.knn import nearest
 from jaxseq._sequence.top_k import TopK
 
 

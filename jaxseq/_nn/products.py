@@ -10,7 +10,7 @@ from jaxseq._base.coerce import Values
 from jaxseq._base.transforms import on_any_mesh
 from jaxseq._core import nesting, unpacking
 from jaxseq._core.ragged import Ragged, unpack_together
-from jaxseq._kernels.products import product
+from jaxseq._kernels.blockwise.products import product
 
 
 def _product(factors: list[Array | None], offsets: Array, precision: Any) -> Array:

@@ -48,6 +48,18 @@ VALUE_ERRORS = [
     (attend(window=(2, -1)), "window must not be negative, got (2, -1)"),
     (attend(dropout=0.1), "dropout=0.1 needs a random key"),
     (attend(dropout=10), "dropout must be a probability"),
+    (attend(key_lengths=9), "key_lengths is 9 for sequence 0, but k has only"),
+    (attend(key_lengths=-1), "key_lengths must"),
+    (
+        attend(key_lengths=np.ones(9, int)),
+        "key_lengths must be a scalar or have one entry for each",
+    ),
+    (attend(q_data=R), "Give both q_data and k_data"),
+    (attend(q_data=R, k_data=R), "only read by score_mod"),
+    (attend(q_data=R, k_data={"t": R[:, 1:]}, score_mod=max), "k and k_data['t'] must have equal"),
+    (lambda: js.update_slice(R, R, 1), "The update of sequence 0 ends at position"),
+    (lambda: js.update_slice(R, R[:1], 0), "update must have a sequence for each one of r"),
+    (lambda: js.update_slice(R, R[..., None], 0), "update must have elements of shape ()"),
     (attend(scale=[1, 2]), "scale must be a scalar"),
     (lambda: js.attention(WIDE, WIDE[:1], WIDE[:1]), "same number of sequences, got 2 and 1"),
     (

@@ -52,9 +52,9 @@ def _strict():
 
 # These only combine kernels that other ops take through all rules on a TPU's forms.
 COMBINED = """
-mean pool min first last std all argmin log_softmax where shift resize split unique quantile
-cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat reshape gru_cell
-lstm_cell lstm rnn ctc_loss ctc_align ctc_decode viterbi edit_distance
+mean pool min first last std all argmin log_softmax where shift update_slice resize split unique
+quantile cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat reshape
+gru_cell lstm_cell lstm rnn ctc_loss ctc_align ctc_decode viterbi edit_distance
 """
 OTHERS = [op for op in OPS if op.name not in BASIC]
 CASES = [

@@ -28,6 +28,7 @@ from tests.support import (
     random_batch,
     stack,
     total,
+    two_devices,
 )
 from tests.table import OPS
 
@@ -249,3 +250,24 @@ def test_splitting_one_global_batch_is_caught(mesh):
             jax.jit(js.sum)(r)
     else:
         assert_close(jax.jit(js.sum)(r), [1, 1, 1, 1, 4, 4, 4])
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        lambda x, at: js.crop(x, at, (2,), fill=x[0]),
+        lambda x, at: js.paste(x, x[:2] ** 2, at),
+        lambda x, at: jnp.nan_to_num(js.as_strided(x, (2,), (1,), offset=at[0])),
+    ],
+    ids=["crop", "paste", "as_strided"],
+)
+def test_a_window_may_overhang_on_one_device_alone(window):
+    x, starts = np.float32([1, 2, 3, 4]), np.int32([1, 3])
+
+    def loss(x, at):
+        return (window(x, at) ** 2).sum(keepdims=True)
+
+    sharded = jax.shard_map(loss, mesh=two_devices(), in_specs=(P(), P("d")), out_specs=P("d"))
+    alone = jax.jit(jax.grad(lambda x, at: loss(x, at)[0]))
+    grad = jax.jit(jax.grad(lambda x: sharded(x, starts).sum()))(x)
+    assert_close(grad, alone(x, starts[:1]) + alone(x, starts[1:]))

@@ -57,6 +57,7 @@ def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.L
     assert_type(Ragged(x, [0, 3]), Ragged[Array])
     assert_type(js.top_k(r, 2), TopK[Ragged[Array]])
     assert_type(js.top_k(x, 2).indices, Array)
+    assert_type(js.attention(r, r, r, return_residual=True), tuple[Ragged[Array], Ragged[Array]])
     assert_type(js.attention(r, r, r, score_mod=lambda s, h, i, j: s + i), Ragged[Array])
     assert_type(js.knn(r, r, 2).indices, Ragged[Array])
     assert_type(js.gram(js.matmul(r, x)), Array)

@@ -118,6 +118,22 @@ def test_writing_a_few_rows_of_a_donated_table_costs_those_rows(mode, row, dtype
     assert compiled.memory_analysis().temp_size_in_bytes <= 32 * size(rows)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_decoding_step_never_copies_its_cache(dtype):
+    if dtype == "bfloat16" and jax.__version_info__ < (0, 11):
+        pytest.skip("On a CPU, jax 0.10 widens the whole operand of any scatter of bfloat16.")
+
+    def step(keys, values, new, filled):
+        keys, values = js.update_slice(keys, new, filled), js.update_slice(values, new, filled)
+        return keys, values, js.attention(new, keys, values, key_lengths=filled + new.lengths)
+
+    cache, new = (batch(16, capacity, 8, 64, dtype=dtype) for capacity in (2**18, 16))
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+        cache, cache, new, shaped(16, dtype="int32")
+    )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= size(cache) / 8
+
+
 @pytest.mark.parametrize("differentiate", [False, True])
 @pytest.mark.parametrize(
     ("layer", "cls", "scale"),

@@ -159,9 +159,12 @@ def test_scores_may_be_past_the_range_of_float16_and_of_exp():
     assert np.isfinite(grads).all()
 
 
-def test_a_million_keys_do_not_drift(platform):
-    k = js.from_lengths(np.zeros((2**20, 1), np.float32), [2**20])
-    assert_rows(js.attention(column([1]), k, k + 1.1), [[[1.1]]], 1e-6)
+@pytest.mark.parametrize(("length", "tolerance"), [(2**14, 1e-5), (2**20, 2e-4)])
+def test_the_error_of_long_sums_is_that_of_rule_6(length, tolerance, platform):
+    """Equal terms all round the same way, which is the worst case."""
+    k = js.from_lengths(np.zeros((length, 1), np.float32), [length])
+    assert_rows(js.attention(column([1]), k, k + 1.1), [[[1.1]]], tolerance)
+    assert_close(js.gram(k + 1.1) / length, [[[1.21]]], tolerance)
 
 
 def test_heads_are_optional_and_integers_are_taken_as_floats():

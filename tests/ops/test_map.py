@@ -153,3 +153,18 @@ def test_the_gradient_of_a_half_precision_table_sums_in_float32(lookup):
     ids = js.from_lengths(np.arange(2048) % 2, [2048])
     grad = jax.jit(jax.grad(lambda w: lookup(w, ids).values.sum()))(jnp.ones(2, jnp.bfloat16))
     assert (grad.dtype, grad.tolist()) == (jnp.bfloat16, [1024, 1024])
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda b, r: r.map(lambda v: v + b),
+        lambda b, r: js.scan(lambda c, x: (c, x + b), (), r)[1],
+    ],
+    ids=["map", "scan"],
+)
+def test_the_gradient_of_a_half_precision_bias_sums_in_float32(add):
+    r = js.from_lengths(jnp.ones((2**15, 2), jnp.bfloat16), np.ones(2**15, int))
+    scales = np.full((2**15, 2), 1.1).astype(jnp.bfloat16)
+    grad = jax.jit(jax.grad(lambda b: (add(b, r).values * scales).sum()))(r.values[0])
+    assert grad.tolist() == [2**15 * float(scales[0, 0])] * 2

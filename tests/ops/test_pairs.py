@@ -7,7 +7,6 @@ import pytest
 
 import jaxseq as js
 from tests.support import (
-    assert_close,
     assert_rows,
     assert_trees_close,
     normal,
@@ -51,6 +50,14 @@ def test_knn_far_from_the_origin_and_between_distant_clusters(size, platform):
     q, points = random_batch(QUERIES, (size,)), random_batch(POINTS, (size,), seed=1)
     check_knn(q + 1e4, points + 1e4, 5)
     check_knn(*(r.with_values(r.values + 1e4 * (r.positions[:, None] % 3)) for r in (q, points)), 5)
+
+
+@pytest.mark.parametrize("spread", [30, 3000])
+def test_knn_within_clusters_is_exact(spread):
+    """The wider spread takes several rounds of candidates."""
+    r = random_batch([400, 90], (40,))
+    r = r.with_values(r.values + spread * normal(3, 40, seed=1)[np.arange(r.capacity) % 3])
+    check_knn(r, r, 7, 1e-6)
 
 
 @pytest.mark.parametrize("size", [2, 20])
@@ -119,11 +126,6 @@ def test_products_and_their_gradients(lengths, platform):
         assert_rows(x.with_values(forward[i]), [a @ m for a, _, m in seqs])
         assert_rows(x.with_values(backward[i]), [b @ m.T for _, b, m in seqs])
         assert_rows(outer[i], [a.T @ b for a, b, _ in seqs], 3e-5)
-
-
-def test_gram_does_not_drift(platform):
-    r = js.from_lengths(np.full((2**22, 2), 1.1, np.float32), [2**22])
-    assert_close(js.gram(r), np.full((1, 2, 2), 2**22 * np.float64(r.values[0, 0]) ** 2))
 
 
 @pytest.mark.parametrize(

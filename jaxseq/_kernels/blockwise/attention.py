@@ -1,0 +1,192 @@
+"""FlashAttention-2 (Dao, 2023, arXiv:2307.08691) on ragged batches.
+
+The forward pass is an online softmax. Each tile of scores S = scale Q Kᵀ updates, for every query,
+
+    m' = max(m, rowmax(S))    P = exp(S - m')
+    l' = exp(m - m') l + rowsum(P)
+    O' = exp(m - m') O + P V                          and at the end  O = O / l.
+
+The backward pass recomputes P = exp(S - m) / l, and with delta = rowsum(dO ∘ O) adds up
+
+    dV = Pᵀ dO    dP = dO Vᵀ    dS = P ∘ (dP - delta)    dQ = scale dS K    dK = scale dSᵀ Q.
+
+It keeps `row_max` m and `row_sum` l apart, as m + log(l) would round l away when m is large.
+A tile has T queries in H heads, and S keys in G heads.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import iota, row_at, where_rows
+from jaxseq._base.transforms import PyTree, custom_jvp
+from jaxseq._kernels.barrier import pinned
+from jaxseq._kernels.blockwise import tiles
+from jaxseq._kernels.blockwise.derivatives import jvp_from_backward
+from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
+from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
+from jaxseq._kernels.runs import Runs
+
+
+def _modify(tile: Tile, window: Window, scores: Array, score_mod: Any, *data: PyTree) -> Array:
+    """Applies `score_mod` to the scores `[H, T, S]`, and masks them with -inf."""
+    mask = tile.mask(window)
+    if score_mod is None:
+        return jnp.where(mask[None], scores, -np.inf)
+
+    # score_mod may be NaN on masked pairs, and masking its result would not keep that out of the
+    # gradients. So they all get the arguments of one pair that counts, in the first column.
+    first = tile.columns.indices[0] - tile.positions[0]
+    row = jnp.int32(0) if window.right is None else first - window.right
+
+    def of_queries(x: Array) -> Array:
+        return where_rows(mask, x[:, None], lax.stop_gradient(row_at(x, row))[None, None])
+
+    def of_keys(x: Array) -> Array:
+        return where_rows(mask, x[None], lax.stop_gradient(x[:1])[None])
+
+    q_rows, k_rows = jax.tree.map(tiles.as_rows, data)
+    pairs = [of_queries(tile.positions), of_keys(tile.columns.indices)]
+    pairs += [jax.tree.map(of_queries, q_rows), jax.tree.map(of_keys, k_rows)]
+
+    def of_head(scores: Array, head: Array) -> Array:
+        of_pairs = jax.vmap(jax.vmap(score_mod, (0, None, 0)), (0, None, 0))
+        modified = of_pairs(jnp.where(mask, scores, 1), head, pairs)
+        return jnp.where(mask, modified.astype(scores.dtype), -np.inf)
+
+    return pinned(jax.vmap(of_head)(scores, iota(len(scores))))
+
+
+def _hash(bits: Array) -> Array:
+    """MurmurHash3's finalizer."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flash:
+    """Its inputs are `Sides((q, q_data), (k, v, k_data), (scale, score_mod, seeds))`."""
+
+    tiling: Tiling
+    groups: int
+    rate: float
+    precision: Any
+
+    def dot(self, a: Array, b: Array, form: str) -> Array:
+        """`a @ b`, where "t" transposes an operand as in BLAS. A key head's queries are stacked."""
+        groups, (heads, queries, _) = self.groups, a.shape
+        a, b = (x.reshape(groups, len(x) // groups * x.shape[1], x.shape[2]) for x in (a, b))
+        axes = {"nn": ([2], [1]), "nt": ([2], [2]), "tn": ([1], [1])}[form]
+        product = lax.dot_general(a, b, (axes, ([0], [0])), self.precision)
+        return product if form == "tn" else product.reshape(heads, queries, product.shape[2])
+
+    def dropout(self, x: Array, tile: Tile, seeds: Array | None) -> Array:
+        """Draws by hashing a pair's head and slots, so that every pass drops the same pairs."""
+        if seeds is None:
+            return x
+        rows, columns = (_hash(edge.slots.astype(np.uint32)[None]) for edge in tile[:2])
+        bits = _hash(_hash(rows ^ seeds[0])[:, :, None] + _hash(columns ^ seeds[1])[:, None])
+        kept = bits >= np.uint32(self.rate * (2**32 - 1))
+        return jnp.where(kept, x / ((1 - self.rate) or math.inf), 0)
+
+    def init(self, zeros: Sides) -> Any:
+        out, row_max, row_sum = zeros.rows
+        return out, row_max[..., 0] + np.finfo(row_max.dtype).min, row_sum[..., 0]
+
+    def forward(self, state: Any, tile: Tile, blocks: Sides) -> Any:
+        out, row_max, row_sum = state
+        (q, q_data), (k, v, k_data), (scale, score_mod, seeds) = blocks
+        s = self.dot(q * scale, k, "nt")
+        s = _modify(tile, self.tiling.window, s, score_mod, q_data, k_data)
+        new_max = jnp.maximum(row_max, s.max(-1))
+        p, correction = jnp.exp(s - new_max[..., None]), jnp.exp(row_max - new_max)
+        row_sum = correction * row_sum + p.sum(-1)
+        out = correction[..., None] * out + self.dot(self.dropout(p, tile, seeds), v, "nn")
+        return (out, new_max, row_sum), ()
+
+    def finish(self, state: Any) -> Sides:
+        out, row_max, row_sum = state
+        out = where_rows(row_sum != 0, out / _or_one(row_sum)[..., None])
+        return Sides((out, row_max[..., None], row_sum[..., None]))
+
+    def backward(self, tile: Tile, blocks: Sides, residuals: Sides, cotangents: Sides) -> Sides:
+        (q, q_data), (k, v, k_data), (scale, score_mod, seeds) = blocks
+        (row_max, row_sum), (d_out, delta) = residuals.rows, cotangents.rows
+        modify = functools.partial(_modify, tile, self.tiling.window)
+        s, modify_vjp = jax.vjp(modify, self.dot(q * scale, k, "nt"), score_mod, q_data, k_data)
+        # A recomputed score may round to above the maximum, which must not overflow.
+        excess = lax.stop_gradient(jnp.maximum(s - row_max, 0))
+        p = jnp.exp(s - row_max - excess) * (1 / _or_one(row_sum))
+
+        dv = self.dot(self.dropout(p, tile, seeds), d_out, "tn")
+        dp = self.dropout(self.dot(d_out, v, "nt"), tile, seeds)
+        ds, d_score_mod, d_q_data, d_k_data = modify_vjp(p * (dp - delta))
+        dq, dk = self.dot(ds, k, "nn"), self.dot(ds, q * scale, "tn")
+        shared = (dq * q).sum(), d_score_mod, seeds  # Integers only hold their place.
+        return Sides((dq * scale, d_q_data), (dk, dv, d_k_data), shared)
+
+
+def _or_one(row_sum: Array) -> Array:
+    """The sum is zero for a query with no key."""
+    return jnp.where(row_sum == 0, 1, row_sum)
+
+
+def _like(inputs: Sides, statistics: int) -> Sides:
+    """A result `[Nq, H, E]`, and some `statistics` `[Nq, H, 1]`."""
+    q, v = inputs.rows[0], inputs.columns[1]
+    shapes = [(*q.shape[:2], size) for size in [v.shape[2]] + [1] * statistics]
+    return Sides(tuple(jax.ShapeDtypeStruct(x, dtypes.accumulator(q.dtype)) for x in shapes))
+
+
+@custom_jvp
+def _attend(runs: tuple[Runs, Runs], inputs: Sides, *, flash: _Flash) -> Any:
+    """O, m and l."""
+    reduction = Reduction(flash.tiling, flash.init, flash.forward, flash.finish)
+    return reduce_tiles(reduction, runs, inputs, _like(inputs, 2)).rows
+
+
+def _attend_jvp(primals: Any, tangents: Any, *, flash: _Flash) -> Any:
+    runs, inputs = primals
+    out, row_max, row_sum = results = _attend(runs, inputs, flash=flash)
+    # The tangents of P V and of -rowsum(P) for fixed m and l, whose cotangents are dO and delta.
+    operands = runs, inputs, Sides((row_max, row_sum)), tangents[1], _like(inputs, 1)
+    pv_dot, sum_dot = jvp_from_backward(flash.backward, flash.tiling, *operands).rows
+    # Neither O nor m + log(l) depends on m, which may therefore count as a constant.
+    return results, (pv_dot + out * sum_dot, jnp.zeros_like(row_max), -row_sum * sum_dot)
+
+
+_attend.defjvp(_attend_jvp, symbolic_zeros=True)
+
+
+def attend(
+    qkv: tuple[Array, Array, Array],
+    runs: tuple[Runs, Runs],
+    data: tuple[PyTree, PyTree],
+    scale: Array,
+    score_mod: Any,
+    key: Array | None,
+    *,
+    window: Window,
+    dropout: float,
+    precision: Any,
+) -> tuple[Array, Array]:
+    """The result `[Nq, H, E]` and the logsumexp `[Nq, H]`, in the dtype of `scale`.
+
+    q, k and v have that dtype or half precision. `score_mod` takes a score, its head, and a list of
+    the two positions and the two rows of `data`.
+    """
+    (q, k, v), heads = qkv, qkv[0].shape[1]
+    seeds = None if key is None else jax.random.bits(key, (2, heads, 1), np.uint32)
+    shared = scale, jax.tree.map(dtypes.widen, score_mod), seeds
+    flash = _Flash(Tiling(512, 128, heads, window), k.shape[1], dropout, precision)
+    out, row_max, row_sum = _attend(runs, Sides((q, data[0]), (k, v, data[1]), shared), flash=flash)
+    logsumexp = jnp.where(row_sum == 0, -np.inf, row_max + jnp.log(_or_one(row_sum)))
+    return out, logsumexp[..., 0]
