@@ -11,7 +11,7 @@ import jaxseq as js
 from benchmarks import measure
 from benchmarks.usability import sample
 from benchmarks.workload import normal
-from jaxseq._kernels import table_rows, transitions
+from jaxseq._kernels import edit_distance, table_rows, transitions
 from jaxseq._kernels.cpu import (
     bag,
     box,
@@ -122,6 +122,7 @@ def cases():
         (convolution.block_by_block, js.conv1d, rows, floats(5, 64, 64)),
         (recurrence.in_wrapped_lanes, js.gru, js.GRUParams.init(jax.random.key(0), 64, 64), text),
         (transitions._tag_by_tag, gradient(likelihood), floats(64, 64), text),
+        (edit_distance._rolled, js.edit_distance, bags, js.reverse(bags)),
     ]
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._base import loops
+from jaxseq._base import loops, platform
 from jaxseq._base.indexing import ceil_div, iota, pad_rows, take_rows, where_rows
 from jaxseq._base.transforms import max_over_vmap
 from jaxseq._kernels import offsets as offset_math
@@ -59,8 +59,7 @@ def _next_column(up: Array, down: Array, equal: Array, is_first: Array) -> tuple
     return falls | ~(vertical | rises), rises & vertical
 
 
-def distances(a: Array, left: Runs, b: Array, right: Runs) -> Array:
-    """int32 `[B]`, for `a` and `b` of one dtype."""
+def _distances(a: Array, left: Runs, b: Array, right: Runs, unroll: bool) -> Array:
     lengths = left[1]
     counts, batch = ceil_div(right[1], _BITS), len(lengths)
     cuts, size = offset_math.count_before(counts), len(b) // _BITS + min(batch, len(b))
@@ -71,14 +70,14 @@ def distances(a: Array, left: Runs, b: Array, right: Runs) -> Array:
     words = take_rows(b, base[:, None] + places)
 
     def step(state: Any, inputs: tuple[Array, Array]) -> Any:
-        (up, down), (symbols, live) = lax.optimization_barrier(state), inputs
+        (up, down), (symbols, live) = state, inputs
         new = _next_column(up, down, _pack(words == symbols[:, None]), rank == 0)
         return (jnp.where(live, new[0], up), jnp.where(live, new[1], down)), None
 
     def trip(number: Array, state: Any) -> Any:
         columns = (number * _STEPS + iota(_STEPS))[:, None]
         inputs = take_rows(a, start[None] + columns), columns < length[None]
-        return loops.scan(step, state, inputs, unroll=True)[0]
+        return loops.scan(step, state, inputs, unroll=unroll)[0]
 
     steps = max_over_vmap(where_rows(counts > 0, lengths).max(initial=0))
     zeros = jnp.zeros(size, np.uint32)
@@ -86,3 +85,14 @@ def distances(a: Array, left: Runs, b: Array, right: Runs) -> Array:
     real = _pack(places < height[:, None])
     ups, downs = (lax.population_count(x & real).astype(np.int32) for x in (up, down))
     return lengths + segment_sum(ups - downs, cuts)
+
+
+def _rolled(a: Array, left: Runs, b: Array, right: Runs) -> Array:
+    """On CPU, XLA would compute each unrolled step again in all later ones."""
+    return _distances(a, left, b, right, unroll=False)
+
+
+@platform.kernel(cpu=_rolled)
+def distances(a: Array, left: Runs, b: Array, right: Runs) -> Array:
+    """int32 `[B]`, for `a` and `b` of one dtype."""
+    return _distances(a, left, b, right, unroll=True)

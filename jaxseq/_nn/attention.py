@@ -144,9 +144,8 @@ def _as_rate(dropout: Any, key: Any) -> float:
 def _trace(score_mod: ScoreMod, dtype: np.dtype, data: PyTree) -> callables.Program:
     def checked(*args: PyTree) -> Array:
         score: Any = score_mod(*(x for x in args if x is not None))
-        if not isinstance(score, jax.Array | np.ndarray | numbers.Real) or getattr(
-            score, "ndim", 0
-        ):
+        is_array = isinstance(score, jax.Array | np.ndarray)
+        if not (score.ndim == 0 if is_array else isinstance(score, numbers.Real)):
             raise TypeError(f"score_mod must return one score, got {checks.describe(score)}.")
         if jnp.result_type(score) == np.bool_:
             raise TypeError(

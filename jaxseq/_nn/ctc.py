@@ -11,7 +11,7 @@ from jaxseq._base.indexing import pad_rows, select_row, take_rows, where_rows
 from jaxseq._base.transforms import custom_jvp, jit, on_any_mesh
 from jaxseq._core import pairing
 from jaxseq._core.ragged import Ragged
-from jaxseq._kernels import compensated, log_space, validity
+from jaxseq._kernels import log_space, validity
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.gather_scatter import gather_along
 from jaxseq._kernels.log_space import ZERO
@@ -22,21 +22,28 @@ from jaxseq._nn.decoded import Decoded
 from jaxseq._recurrent.scan import sweep
 
 
+def _kahan_add(total: Array, excess: Array, term: Array) -> tuple[Array, Array]:
+    """A running sum that does not drift. `excess` is what rounding has added to `total`."""
+    term = term - excess
+    new = total + term
+    return new, jnp.where(jnp.isfinite(new), (new - total) - term, 0)
+
+
 def _sums(frames: Frames, first: Array, offsets: Array, reverse: bool) -> Any:
     """The last states with the sum taken off them, and what comes into each frame's states."""
 
     def step(carry: Any, frame: Frames) -> Any:
         incoming = ctc_trellis.advance(carry[0], frame.repeats, log_space.add, reverse)
         states, peak = log_space.centred(incoming + frame.scores())
-        return (states, None if reverse else compensated.add(carry[1], peak)), incoming
+        return (states, None if reverse else _kahan_add(carry[1][0], carry[1][1], peak)), incoming
 
-    zeros = None if reverse else compensated.starting_at(jnp.zeros_like(first, frames.blank.dtype))
+    zeros = None if reverse else (jnp.zeros_like(first, frames.blank.dtype),) * 2
     return sweep(step, (ctc_trellis.starting_at(first, frames), zeros), frames, offsets, reverse)
 
 
 def _forward(frames: Frames, counts: Array, offsets: Array) -> tuple[Array, Array]:
-    (states, peaks), incoming = _sums(frames, jnp.zeros_like(counts), offsets, False)
-    total = compensated.totals(peaks) + log_space.add(*ctc_trellis.endings(states, counts))
+    (states, (peaks, _)), incoming = _sums(frames, jnp.zeros_like(counts), offsets, False)
+    total = peaks + log_space.add(*ctc_trellis.endings(states, counts))
     return log_space.at_most_zero(total), incoming
 
 

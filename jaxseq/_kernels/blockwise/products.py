@@ -26,7 +26,8 @@ def _times(x: Array, w: Array, offsets: Array, *, axis: int, precision: Any) -> 
 
     sequences = runs.readable_runs(offsets, len(x)), runs.runs_of(iota(len(offsets)))
     like = Sides(jax.ShapeDtypeStruct((len(x), w.shape[2 - axis]), x.dtype))
-    out: Array = reduce_tiles(summed(Tiling(256, 1, min_edge=256), terms), sequences, Sides(x, w), like).rows
+    reduction = summed(Tiling(256, 1, min_edge=256), terms)
+    out: Array = reduce_tiles(reduction, sequences, Sides(x, w), like).rows
     return out.astype(x.dtype)
 
 
@@ -38,8 +39,8 @@ def _outer(a: Array, b: Array, offsets: Array, *, precision: Any) -> Array:
     batch = len(offsets) - 1
     sequences = runs.runs_of(iota(len(offsets))), runs.readable_runs(offsets, len(a))
     like = Sides(jax.ShapeDtypeStruct((batch, a.shape[1], b.shape[1]), a.dtype))
-    inputs = Sides(iota(batch), (a, b))
-    out: Array = reduce_tiles(summed(Tiling(1, 256, min_edge=128), terms), sequences, inputs, like).rows
+    reduction = summed(Tiling(1, 256, min_edge=128), terms)
+    out: Array = reduce_tiles(reduction, sequences, Sides(iota(batch), (a, b)), like).rows
     return out.astype(a.dtype)
 
 
