@@ -315,10 +315,12 @@ def test_rule_1_exports_for_every_platform(op):
     assert_trees_close(restored.call(*args), run(op, r))
 
 
-def test_rule_2_no_array_grows_with_both_sizes(op):
+def test_rule_2_no_array_grows_with_both_sizes(op, case):
     count, capacity = 10_007, 100_003
     r = random_batch([0] * count, (2,), capacity)
-    text = compiled(op).lower(inputs_of(op, r), r.offsets).as_text()
+    target = "tpu" if case[1] == "tpu" else "cpu"  # Only there is `ragged_dot` native.
+    traced = compiled(op).trace(inputs_of(op, r), r.offsets)
+    text = traced.lower(lowering_platforms=(target,)).as_text()
     sizes = set(re.findall(r"tensor<([\dx]+)x", text))
     assert max(np.prod([int(n) for n in size.split("x")]) for size in sizes) <= 16 * capacity
 

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
+from jaxseq._kernels.blockwise.attention import _Flash
 from tests.support import (
     assert_close,
     assert_rows,
@@ -123,6 +124,46 @@ def test_one_query_for_each_cache(platform):
     check(operands([1] * 5, [300, 1, 0, 33, 64], groups=1), causal=True)
 
 
+# An accelerator splits these keys over lanes, and the longest sequence over several trips.
+FEW, MANY = [1, 0, 2, 1, 19, 1, 3], [70_000, 300, 256, 0, 700, 1, 513]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": (600, 0)}, {"causal": True, "score_mod": lambda s, h, i, j: s - (i - j) / 99}],
+    ids=["all", "window", "bias"],
+)
+def test_few_queries_against_many_keys(options, platform):
+    keys = [1500, *MANY[1:]] if "score_mod" in options else MANY
+    check(operands(FEW, keys), 3e-5, **options)
+
+
+def test_nan_stays_in_its_sequence_when_keys_are_split(platform):
+    q, k, v = operands(FEW, MANY)
+    spoilt = v.with_values(v.values.at[69_999].set(np.nan))
+    clean, dirty = (rows(js.attention(q, k, x)) for x in (v, spoilt))
+    assert np.isnan(dirty[0]).all()
+    assert_trees_close(dirty[1:], clean[1:], 0)
+
+
+@pytest.mark.parametrize("size", [1, 1e6])
+def test_the_backward_pass_may_round_scores_otherwise(size, monkeypatch):
+    """Autotuning may give it another kernel. At 1e12, a last bit would overflow the exponential."""
+    backward, x = _Flash.backward, js.from_list([[[size], [size / 2]]])
+
+    def nudged(self, tile, blocks, *others):
+        scale, *shared = blocks.shared
+        return backward(self, tile, blocks._replace(shared=(scale * 1.0000003, *shared)), *others)
+
+    wanted = with_gradients([x, x, x / size], 1.0)[0][2]
+    monkeypatch.setattr(_Flash, "backward", nudged)
+    jax.clear_caches()
+    grads, _ = with_gradients([x, x, x / size], 1.0)
+    jax.clear_caches()
+    assert np.isfinite(grads).all()
+    assert_close(grads[2], wanted, 1e-5 if size == 1 else 2e-3)
+
+
 def test_keys_without_any_capacity(platform):
     q, k, v = operands([2, 1], [0, 0])
     grads, out = with_gradients([q, k[:], v[:]], 1.0)
@@ -148,7 +189,7 @@ def test_nan_stays_in_its_sequence(platform):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_rounds_only_once(dtype, platform):
+def test_half_precision_is_within_its_rounding(dtype, platform):
     check(operands(dtype=dtype), 2 * float(jnp.finfo(dtype).eps), causal=True)
 
 

@@ -6,7 +6,7 @@ The forward pass is an online softmax. Each tile of scores S = scale Q Kᵀ upda
     l' = exp(m - m') l + rowsum(P)
     O' = exp(m - m') O + P V                          and at the end  O = O / l.
 
-The backward pass recomputes P = exp(S - m) / l, and with delta = rowsum(dO ∘ O) adds up
+The backward pass recomputes P = exp(S - m). With dO = dO / l and delta = rowsum(dO ∘ O), it adds up
 
     dV = Pᵀ dO    dP = dO Vᵀ    dS = P ∘ (dP - delta)    dQ = scale dS K    dK = scale dSᵀ Q.
 
@@ -33,6 +33,8 @@ from jaxseq._kernels.blockwise.derivatives import jvp_from_backward
 from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
 from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
 from jaxseq._kernels.runs import Runs
+
+_ROUNDING = 2**-10  # Above zero, where `minimum` would halve the derivative.
 
 
 def _modify(tile: Tile, window: Window, scores: Array, score_mod: Any, *data: PyTree) -> Array:
@@ -79,14 +81,21 @@ class _Flash:
     groups: int
     rate: float
     precision: Any
+    dtype: np.dtype  # For the operands of products.
 
-    def dot(self, a: Array, b: Array, form: str) -> Array:
+    def dot(self, tile: Tile, dtype: np.dtype, a: Array, b: Array, form: str) -> Array:
         """`a @ b`, where "t" transposes an operand as in BLAS. A key head's queries are stacked."""
-        groups, (heads, queries, _) = self.groups, a.shape
+        groups, (heads, queries, _), wide = self.groups, a.shape, a.dtype
+        a, b = (tile.operand(x, dtype) for x in (a, b))
         a, b = (x.reshape(groups, len(x) // groups * x.shape[1], x.shape[2]) for x in (a, b))
         axes = {"nn": ([2], [1]), "nt": ([2], [2]), "tn": ([1], [1])}[form]
-        product = lax.dot_general(a, b, (axes, ([0], [0])), self.precision)
+        product = lax.dot_general(a, b, (axes, ([0], [0])), self.precision, wide)
         return product if form == "tn" else product.reshape(heads, queries, product.shape[2])
+
+    def scores(self, tile: Tile, q: Array, k: Array, scale: Array) -> Array:
+        if tile.on_cpu or self.dtype == q.dtype:  # Fewer numbers to scale.
+            return self.dot(tile, self.dtype, q * scale, k, "nt")
+        return self.dot(tile, self.dtype, q, k, "nt") * scale
 
     def dropout(self, x: Array, tile: Tile, seeds: Array | None) -> Array:
         """Draws by hashing a pair's head and slots, so that every pass drops the same pairs."""
@@ -104,13 +113,20 @@ class _Flash:
     def forward(self, state: Any, tile: Tile, blocks: Sides) -> Any:
         out, row_max, row_sum = state
         (q, q_data), (k, v, k_data), (scale, score_mod, seeds) = blocks
-        s = self.dot(q * scale, k, "nt")
+        s = self.scores(tile, q, k, scale)
         s = _modify(tile, self.tiling.window, s, score_mod, q_data, k_data)
         new_max = jnp.maximum(row_max, s.max(-1))
         p, correction = jnp.exp(s - new_max[..., None]), jnp.exp(row_max - new_max)
         row_sum = correction * row_sum + p.sum(-1)
-        out = correction[..., None] * out + self.dot(self.dropout(p, tile, seeds), v, "nn")
-        return (out, new_max, row_sum), ()
+        pv = self.dot(tile, self.dtype, self.dropout(p, tile, seeds), v, "nn")
+        return (correction[..., None] * out + pv, new_max, row_sum), ()
+
+    def merge(self, state: Any, reduce: Any) -> Any:
+        out, row_max, row_sum = state
+        new_max = reduce(jnp.max, row_max, -np.inf)
+        correction = jnp.exp(row_max - new_max)
+        out = reduce(jnp.sum, correction[..., None] * out, 0)
+        return out, new_max, reduce(jnp.sum, correction * row_sum, 0)
 
     def finish(self, state: Any) -> Sides:
         out, row_max, row_sum = state
@@ -119,17 +135,19 @@ class _Flash:
 
     def backward(self, tile: Tile, blocks: Sides, residuals: Sides, cotangents: Sides) -> Sides:
         (q, q_data), (k, v, k_data), (scale, score_mod, seeds) = blocks
-        (row_max, row_sum), (d_out, delta) = residuals.rows, cotangents.rows
+        row_max, (d_out, delta) = residuals.rows, cotangents.rows
         modify = functools.partial(_modify, tile, self.tiling.window)
-        s, modify_vjp = jax.vjp(modify, self.dot(q * scale, k, "nt"), score_mod, q_data, k_data)
+        s, modify_vjp = jax.vjp(modify, self.scores(tile, q, k, scale), score_mod, q_data, k_data)
         # A recomputed score may round to above the maximum, which must not overflow.
-        excess = lax.stop_gradient(jnp.maximum(s - row_max, 0))
-        p = jnp.exp(s - row_max - excess) * (1 / _or_one(row_sum))
+        p = jnp.exp(jnp.minimum(s - row_max, _ROUNDING))
 
-        dv = self.dot(self.dropout(p, tile, seeds), d_out, "tn")
-        dp = self.dropout(self.dot(d_out, v, "nt"), tile, seeds)
-        ds, d_score_mod, d_q_data, d_k_data = modify_vjp(p * (dp - delta))
-        dq, dk = self.dot(ds, k, "nn"), self.dot(ds, q * scale, "tn")
+        # Gradients can be too small or too large for float16.
+        dtype = p.dtype if self.dtype == np.float16 else self.dtype
+        dot, p = functools.partial(self.dot, tile, dtype), tile.stored(p, dtype)
+        dv = dot(self.dropout(p, tile, seeds), d_out, "tn")
+        dp = self.dropout(dot(d_out, v, "nt"), tile, seeds)
+        ds, d_score_mod, d_q_data, d_k_data = modify_vjp(p * tile.stored(dp - delta, dtype))
+        dq, dk = dot(ds, k, "nn"), dot(ds, q, "tn") * scale
         shared = (dq * q).sum(), d_score_mod, seeds  # Integers only hold their place.
         return Sides((dq * scale, d_q_data), (dk, dv, d_k_data), shared)
 
@@ -149,18 +167,19 @@ def _like(inputs: Sides, statistics: int) -> Sides:
 @custom_jvp
 def _attend(runs: tuple[Runs, Runs], inputs: Sides, *, flash: _Flash) -> Any:
     """O, m and l."""
-    reduction = Reduction(flash.tiling, flash.init, flash.forward, flash.finish)
+    reduction = Reduction(flash.tiling, flash.init, flash.forward, flash.finish, flash.merge)
     return reduce_tiles(reduction, runs, inputs, _like(inputs, 2)).rows
 
 
 def _attend_jvp(primals: Any, tangents: Any, *, flash: _Flash) -> Any:
     runs, inputs = primals
     out, row_max, row_sum = results = _attend(runs, inputs, flash=flash)
-    # The tangents of P V and of -rowsum(P) for fixed m and l, whose cotangents are dO and delta.
-    operands = runs, inputs, Sides((row_max, row_sum)), tangents[1], _like(inputs, 1)
+    # The tangents of P V and of -rowsum(P) for a fixed m, whose cotangents are dO and delta.
+    operands = runs, inputs, Sides(row_max), tangents[1], _like(inputs, 1)
     pv_dot, sum_dot = jvp_from_backward(flash.backward, flash.tiling, *operands).rows
     # Neither O nor m + log(l) depends on m, which may therefore count as a constant.
-    return results, (pv_dot + out * sum_dot, jnp.zeros_like(row_max), -row_sum * sum_dot)
+    out_dot = (pv_dot + out * sum_dot) / _or_one(row_sum)
+    return results, (out_dot, jnp.zeros_like(row_max), -sum_dot)
 
 
 _attend.defjvp(_attend_jvp, symbolic_zeros=True)
@@ -186,7 +205,8 @@ def attend(
     (q, k, v), heads = qkv, qkv[0].shape[1]
     seeds = None if key is None else jax.random.bits(key, (2, heads, 1), np.uint32)
     shared = scale, jax.tree.map(dtypes.widen, score_mod), seeds
-    flash = _Flash(Tiling(512, 128, heads, window), k.shape[1], dropout, precision)
+    dtype = tiles.operand_dtype(qkv, precision)
+    flash = _Flash(Tiling(512, 128, heads, window), k.shape[1], dropout, precision, dtype)
     out, row_max, row_sum = _attend(runs, Sides((q, data[0]), (k, v, data[1]), shared), flash=flash)
     logsumexp = jnp.where(row_sum == 0, -np.inf, row_max + jnp.log(_or_one(row_sum)))
     return out, logsumexp[..., 0]

@@ -90,7 +90,7 @@ def _run(*operands: Array, job: _Sum) -> list[Array]:
     def run(*operands: Array) -> list[Array]:
         (runs, *inputs), like = job.operands.unflatten(operands), job.results.unflatten(job.like)
         sums = loop.reduce_tiles(loop.summed(job.tiling, job.terms), runs, _zip(*inputs), like)
-        return [x.astype(y.dtype) for x, y in zip(jax.tree.leaves(sums), job.like, strict=True)]
+        return jax.tree.leaves(sums)
 
     for axes in reversed(job.in_axes):
         run = jax.vmap(run, axes + (0,) * (len(operands) - len(axes)))

@@ -6,29 +6,27 @@
             state = step(state, tile)
         write finish(state)
 
-Blocks of rows are sorted by their number of steps, so that few lanes idle.
+Blocks of rows are sorted by their number of steps, so that few lanes idle. Decoding has too few
+blocks to fill an accelerator, so there the keys are split, as in Flash-Decoding: each lane takes
+one tile, and the lanes of one block merge their states.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._base import dtypes, indexing, loops, platform
-from jaxseq._base.indexing import ceil_div, iota, put_rows, row_size, take_rows, where_rows
+from jaxseq._base.indexing import ceil_div, iota, put_rows, take_rows, where_rows
 from jaxseq._base.transforms import PyTree, max_over_vmap
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels.blockwise import tiles
+from jaxseq._kernels.blockwise.schedule import Block, sorted_blocks, step_shape, tiles_at
 from jaxseq._kernels.blockwise.tiles import Edge, Sides, Tile, Tiling
 from jaxseq._kernels.runs import Runs
-from jaxseq._kernels.sort import sort_by
-
-_MAX_LANES = 128
-# The numbers in one step. On a CPU they stay in cache. Elsewhere they follow the operands' size.
-_MIN_STEP, _MAX_STEP = 2**21, 2**25
 
 
 class Reduction(NamedTuple):
@@ -41,6 +39,8 @@ class Reduction(NamedTuple):
     """The next state, and what to add to the results of the columns. A tile may be all padding."""
     finish: Callable[[Any], Sides]
     """The results of the rows, and what to add to the shared ones."""
+    merge: Callable[[Any, Any], Any] | None = None
+    """Given all lanes' states and `reduce(op, x, identity)` over each block's lanes, its state."""
 
 
 def summed(tiling: Tiling, terms: Callable[[Tile, Sides], Sides]) -> Reduction:
@@ -51,7 +51,10 @@ def summed(tiling: Tiling, terms: Callable[[Tile, Sides], Sides]) -> Reduction:
         shared = jax.tree.map(lambda x: where_rows(tile.columns.valid[0], x), shared)
         return jax.tree.map(jnp.add, state, Sides(rows, (), shared)), columns
 
-    return Reduction(tiling, lambda zeros: zeros._replace(columns=()), step, lambda state: state)
+    def merge(state: Sides, reduce: Any) -> Any:
+        return jax.tree.map(lambda x: reduce(jnp.sum, x, 0), state)
+
+    return Reduction(tiling, lambda zeros: zeros._replace(columns=()), step, lambda x: x, merge)
 
 
 def zero_blocks(like: Sides, height: int, width: int) -> Sides:
@@ -65,42 +68,10 @@ def zero_blocks(like: Sides, height: int, width: int) -> Sides:
     return Sides(rows, columns, jax.tree.map(jnp.zeros_like, like.shared))
 
 
-class _Block(NamedTuple):
-    """A block of rows. Each range is the first slot of the sequence, and two indices in it."""
-
-    row_start: Array
-    first_row: Array
-    row_stop: Array
-    column_start: Array
-    first_column: Array
-    column_stop: Array
-    first_position: Array
-
-
-def _schedule(runs: tuple[Runs, Runs], tiling: Tiling, height: int, size: int) -> Any:
-    """`[size, fields of _Block]` with the most columns first, and how many are in use."""
-    offsets = offset_math.count_before(ceil_div(runs[0][1], height))
-    expand = jax.vmap(offset_math.expand, (0, None, None))
-    fields = expand(jnp.stack([offsets[:-1], *runs[0], *runs[1]]), offsets, size)
-    first_block, row_start, rows, column_start, columns = offset_math.without_tail(
-        fields.T, offsets
-    ).T
-    first_row = (iota(size) - first_block) * height
-    position = first_row + columns - rows
-    first, stop, window = jnp.zeros_like(columns), columns, tiling.window
-    if window.left is not None:
-        first = jnp.maximum(position - window.left, 0)
-    if window.right is not None:
-        stop = jnp.minimum(position + height + window.right, columns)
-    blocks = _Block(row_start, first_row, rows, column_start, first, stop, position)
-    if tiling.width > 1:  # Unused blocks stay last, as the sort is stable.
-        blocks = sort_by(jnp.minimum(first - stop, 0), blocks)[1]
-    return jnp.stack(blocks, 1), offsets[-1]
-
-
 def _read(tree: PyTree, edges: Edge, cpu: bool) -> PyTree:
     def read(x: Array) -> Array:
-        rows = where_rows(edges.valid, dtypes.widen(take_rows(x, edges.slots)))
+        rows = take_rows(x, edges.slots)
+        rows = where_rows(edges.valid, dtypes.widen(rows) if cpu else rows)
         # Fused into a transpose, the gather would jump about in memory, and defeat prefetching.
         return jax.vmap(tiles.as_block)(lax.optimization_barrier(rows) if cpu else rows)
 
@@ -109,46 +80,37 @@ def _read(tree: PyTree, edges: Edge, cpu: bool) -> PyTree:
 
 def _write(tree: PyTree, blocks: PyTree, edges: Edge, how: str) -> PyTree:
     def write(x: Array, block: Array) -> Array:
-        rows = jax.vmap(tiles.as_rows)(block)
+        rows = jax.vmap(tiles.as_rows)(block).astype(x.dtype)
         return put_rows(x, edges.slots, rows, how, unique=how == "set")
 
     return jax.tree.map(write, tree, blocks)
 
 
-def _shape(tiling: Tiling, batch: int, inputs: Sides, results: Sides, cpu: bool) -> tuple[int, ...]:
-    """The lanes, height and width of a step, and the most blocks of rows that there can be."""
-    rows, columns = map(indexing.row_count, inputs[:2])
-    height, width = tiling.fit(rows / batch, columns / batch, cpu)
-    height, width = min(height, rows), min(width, max(columns, 1))
-    blocks = min(rows, (rows + batch * (height - 1)) // height)
-    per_lane = (
-        height * width * max(tiling.depth, 1)
-        + height * row_size((inputs.rows, results.rows))
-        + width * row_size((inputs.columns, results.columns))
-        + sum(x.size for x in jax.tree.leaves(results.shared))
-    )
-    operands = sum(x.size for x in jax.tree.leaves((inputs, results)))
-    numbers = _MIN_STEP if cpu else min(max(3 * operands, _MIN_STEP), _MAX_STEP)
-    if cpu and rows / batch <= height < width:  # With a lane a sequence, a long one idles the rest.
-        numbers //= 16
-    return max(min(numbers // per_lane, blocks, _MAX_LANES), 1), height, width, blocks
+def _over_same(owners: Array, op: Callable[..., Array], x: Array, identity: float) -> Array:
+    """Reduces `x` over the lanes of each one's owner. Unlike a scatter, in a fixed order."""
+    return op(where_rows(owners[:, None] == owners[None], x[None], identity), 1)
 
 
 def _loop(
-    runs: tuple[Runs, Runs],
-    inputs: Sides,
-    results: Sides,
-    *,
-    reduction: Reduction,
-    cpu: bool = False,
+    runs: tuple[Runs, Runs], inputs: Sides, *, like: Any, reduction: Reduction, cpu: bool = False
 ) -> Sides:
-    lanes, height, width, size = _shape(reduction.tiling, len(runs[0][0]), inputs, results, cpu)
-    schedule, count = _schedule(runs, reduction.tiling, height, size + -size % lanes)
+    shapes: Sides = jax.tree.unflatten(*like)
+    results: Sides = jax.tree.map(lambda x: jnp.zeros(x.shape, dtypes.accumulator(x.dtype)), shapes)
+    if not cpu:  # A row is written once, so it need not be wide. A CPU's scatter would widen all.
+        results = results._replace(rows=jax.tree.map(jnp.zeros_like, shapes.rows))
+    tiling, batch, can_merge = reduction.tiling, len(runs[0][0]), reduction.merge is not None
+    shape = step_shape(tiling, batch, inputs, results, cpu=cpu, can_merge=can_merge)
+    lanes, height, width, size, split = shape
+    schedule, count = sorted_blocks(runs, tiling, height, size + -size % lanes)
     edges = jax.vmap(tiles.edge, (0, 0, 0, None))
-    step = jax.vmap(reduction.step, (0, 0, Sides(0, 0, None)))
+    zeros = zero_blocks(shapes, height, width)
+    init = jax.vmap(functools.partial(reduction.init, zeros), axis_size=lanes)
 
-    def over_rows(i: Array, results: Sides) -> Sides:
-        block = _Block(*indexing.rows_at(schedule, i * lanes, lanes).T)
+    @functools.partial(jax.vmap, in_axes=(0, 0, Sides(0, 0, None)))
+    def step(state: Any, tile: tuple[Edge, Edge, Array], blocks: Sides) -> Any:
+        return reduction.step(state, Tile(*tile, cpu), jax.tree.map(dtypes.widen, blocks))
+
+    def sweep(block: Block, state: Any, results: Sides) -> tuple[Any, Sides]:
         rows = edges(block.row_start, block.first_row, block.row_stop, height)
         positions = block.first_position[:, None] + iota(height)[None]
         row_inputs = _read(inputs.rows, rows, cpu)
@@ -157,18 +119,46 @@ def _loop(
             first = block.first_column + j * width
             columns = edges(block.column_start, first, block.column_stop, width)
             blocks = Sides(row_inputs, _read(inputs.columns, columns, cpu), inputs.shared)
-            state, terms = step(carry[0], Tile(rows, columns, positions), blocks)
+            state, terms = step(carry[0], (rows, columns, positions), blocks)
             return state, _write(carry[1], terms, columns, "add")
 
-        init = functools.partial(reduction.init, zero_blocks(results, height, width))
-        carry = jax.vmap(init, axis_size=lanes)(), results.columns
-        steps = ceil_div((block.column_stop - block.first_column).max(), width)
-        state, columns = loops.repeat(max_over_vmap(steps), over_columns, carry)
-        done = jax.vmap(reduction.finish, axis_size=lanes)(state)
-        shared = jax.tree.map(lambda x, y: x + y.sum(0), results.shared, done.shared)
-        return Sides(_write(results.rows, done.rows, rows, "set"), columns, shared)
+        if split or tiling.width == 1:  # A single step.
+            state, columns = over_columns(jnp.int32(0), (state, results.columns))
+        else:
+            steps = max_over_vmap(ceil_div((block.column_stop - block.first_column).max(), width))
+            state, columns = loops.repeat(steps, over_columns, (state, results.columns))
+        return state, results._replace(columns=columns)
 
-    return loops.repeat(max_over_vmap(ceil_div(count, lanes)), over_rows, results)
+    def finish(block: Block, state: Any, results: Sides) -> Sides:
+        rows = edges(block.row_start, block.first_row, block.row_stop, height)
+        done = jax.vmap(reduction.finish, axis_size=lanes)(state)
+        terms = jax.tree.map(lambda x: where_rows(rows.valid[:, 0], x).sum(0), done.shared)
+        shared = jax.tree.map(jnp.add, results.shared, terms)
+        return Sides(_write(results.rows, done.rows, rows, "set"), results.columns, shared)
+
+    def over_rows(i: Array, results: Sides) -> Sides:
+        block = Block(*indexing.rows_at(schedule, i * lanes, lanes).T)
+        return finish(block, *sweep(block, init(), results))
+
+    def over_tiles(i: Array, carry: tuple[Any, Sides]) -> tuple[Any, Sides]:
+        assert reduction.merge is not None
+        tile, owners = tiles_at(schedule, ends, i * lanes + iota(lanes), width)
+        state, results = sweep(tile, *carry)
+        state = reduction.merge(state, functools.partial(_over_same, owners))
+        left = tile.column_stop - tile.first_column
+        last = tile._replace(row_stop=jnp.where((left > 0) & (left <= width), tile.row_stop, 0))
+        goes_on = (iota(lanes) == 0) & (left[-1] > width)  # Into the first lane of the next trip.
+        following = jax.tree.map(lambda x, new: where_rows(goes_on, x[-1:], new), state, init())
+        return following, finish(last, state, results)
+
+    if split:
+        blocks = Block(*schedule.T)
+        ends = offset_math.count_before(ceil_div(blocks.column_stop - blocks.first_column, width))
+        trips = max_over_vmap(ceil_div(ends[-1], lanes))
+        results = loops.repeat(trips, over_tiles, (init(), results))[1]
+    else:
+        results = loops.repeat(max_over_vmap(ceil_div(count, lanes)), over_rows, results)
+    return cast(Sides, jax.tree.map(lambda x, y: x.astype(y.dtype), results, shapes))
 
 
 _on_any_device = platform.kernel(serial=functools.partial(_loop, cpu=True))(_loop)
@@ -177,11 +167,11 @@ _on_any_device = platform.kernel(serial=functools.partial(_loop, cpu=True))(_loo
 def reduce_tiles(
     reduction: Reduction, runs: tuple[Runs, Runs], inputs: Sides, like: Sides
 ) -> Sides:
-    """Results shaped `like`, widened, and zero outside the sequences.
+    """Results shaped `like`, and zero outside the sequences.
 
     `runs` has the sequences of rows and those of columns. `inputs` needs an array of either.
     """
-    zeros: Sides = jax.tree.map(lambda x: jnp.zeros(x.shape, dtypes.accumulator(x.dtype)), like)
     if len(runs[0][0]) == 0 or indexing.row_count(inputs.rows) == 0:
-        return zeros
-    return _on_any_device(runs, inputs, zeros, reduction=reduction)
+        return cast(Sides, jax.tree.map(jnp.zeros_like, like))
+    shapes, tree = jax.tree.flatten(like)
+    return _on_any_device(runs, inputs, like=(tree, tuple(shapes)), reduction=reduction)

@@ -8,40 +8,56 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxseq._base import platform
 from jaxseq._base.indexing import iota
 from jaxseq._base.linear import bilinear
 from jaxseq._kernels import runs
 from jaxseq._kernels.blockwise.loop import reduce_tiles, summed
 from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling
+from jaxseq._kernels.tpu import ragged_dot
 
 
-def _times(x: Array, w: Array, offsets: Array, *, axis: int, precision: Any) -> Array:
+def _dot(tile: Tile, a: Array, b: Array, dtype: np.dtype, precision: Any) -> Array:
+    narrow = (tile.operand(x, dtype) for x in (a, b))
+    return jnp.matmul(*narrow, precision=precision, preferred_element_type=a.dtype)
+
+
+def _times_in_tiles(x: Array, w: Array, offsets: Array, *, axis: int, precision: Any) -> Array:
     """`[N, X]` times `axis` of each sequence's matrix."""
 
     def terms(tile: Tile, blocks: Sides) -> Sides:
         matrix = blocks.columns[:, 0]
-        return Sides(jnp.matmul(blocks.rows, matrix.T if axis else matrix, precision=precision))
+        return Sides(_dot(tile, blocks.rows, matrix.T if axis else matrix, x.dtype, precision))
 
     sequences = runs.readable_runs(offsets, len(x)), runs.runs_of(iota(len(offsets)))
     like = Sides(jax.ShapeDtypeStruct((len(x), w.shape[2 - axis]), x.dtype))
     reduction = summed(Tiling(256, 1, min_edge=256), terms)
     out: Array = reduce_tiles(reduction, sequences, Sides(x, w), like).rows
-    return out.astype(x.dtype)
+    return out
 
 
-def _outer(a: Array, b: Array, offsets: Array, *, precision: Any) -> Array:
+def _outer_in_tiles(a: Array, b: Array, offsets: Array, *, precision: Any) -> Array:
     def terms(tile: Tile, blocks: Sides) -> Sides:
-        a, b = blocks.columns
-        return Sides(jnp.matmul(a.T, b, precision=precision)[:, None])
+        left, right = blocks.columns
+        return Sides(_dot(tile, left.T, right, a.dtype, precision)[:, None])
 
     batch = len(offsets) - 1
     sequences = runs.runs_of(iota(len(offsets))), runs.readable_runs(offsets, len(a))
     like = Sides(jax.ShapeDtypeStruct((batch, a.shape[1], b.shape[1]), a.dtype))
     reduction = summed(Tiling(1, 256, min_edge=128), terms)
     out: Array = reduce_tiles(reduction, sequences, Sides(iota(batch), (a, b)), like).rows
-    return out.astype(a.dtype)
+    return out
+
+
+def _on_any_device(native: Any, in_tiles: Any) -> Any:
+    return platform.kernel(tpu=ragged_dot.isolated(native, in_tiles))(in_tiles)
+
+
+_times = _on_any_device(ragged_dot.times, _times_in_tiles)
+_outer = _on_any_device(ragged_dot.outer, _outer_in_tiles)
 
 
 def product(

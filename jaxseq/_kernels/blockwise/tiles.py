@@ -6,13 +6,17 @@ tile reads another sequence, as `0 * NaN` in a matrix product would cross any ma
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
+from jaxseq._base import dtypes
 from jaxseq._base.indexing import iota
 from jaxseq._base.transforms import PyTree
+from jaxseq._kernels.barrier import pinned
 
 
 class Sides(NamedTuple):
@@ -51,6 +55,16 @@ class Tile(NamedTuple):
     rows: Edge
     columns: Edge
     positions: Array  # [T]: each row's own column. The ends line up, so the last row's is the last.
+    on_cpu: bool
+
+    def operand(self, x: Array, dtype: np.dtype) -> Array:
+        """`x` for a matrix product of data that came in `dtype`. Tensor cores take it narrow."""
+        return x.astype(dtype) if dtype.itemsize == 2 and not self.on_cpu else x
+
+    def stored(self, x: Array, dtype: np.dtype) -> Array:
+        """`x`, rounded as an operand. The product that computes it then writes half the bytes."""
+        narrow = self.operand(x, dtype)
+        return x if narrow is x else pinned(narrow).astype(x.dtype)
 
     def mask(self, window: Window) -> Array:
         """`[T, S]`: the pairs that count."""
@@ -60,7 +74,14 @@ class Tile(NamedTuple):
             mask &= distance >= -window.left
         if window.right is not None:
             mask &= distance <= window.right
-        return mask
+        # A GPU fuses a stored mask into the product that it applies to, but not a computed one.
+        return mask if self.on_cpu else cast(Array, lax.optimization_barrier(mask))
+
+
+def operand_dtype(arrays: Sequence[Array], precision: lax.PrecisionLike) -> np.dtype:
+    """Half precision if all `arrays` have it, unless the user has chosen a `precision`."""
+    dtype = dtypes.promote(*arrays)
+    return dtype if precision is None else dtypes.accumulator(dtype)
 
 
 def as_block(rows: Array) -> Array:
@@ -73,7 +94,7 @@ def as_rows(block: Array) -> Array:
 
 
 class Tiling(NamedTuple):
-    """Which tiles an op needs, and how large they may be."""
+    """Which tiles an op needs, and how large they may be on a CPU. An edge of 1 is fixed."""
 
     height: int
     width: int
@@ -86,10 +107,19 @@ class Tiling(NamedTuple):
         if cpu:  # Padding costs as much as real pairs do, so a sequence gets several tiles.
             height = _power_of_two(max(rows / 4, min(rows, self.min_edge / 2)), self.height)
             return height, _power_of_two(max(columns / 4, min(columns, self.min_edge)), self.width)
-        # Each step waits for the host, and tensor cores want multiples of 16.
-        height = _power_of_two(max(rows, 16), min(self.height, 256))
-        is_decoding = height == 16 and self.width > 1
-        return height, _power_of_two(max(2 * columns, 16), self.width * (4 if is_decoding else 1))
+        if 1 in (self.height, self.width):  # Each tile of a grouped product copies a whole matrix.
+            height, width = (_power_of_two(max(x, 16), 1024) for x in (rows, columns))
+            return (1, width) if self.height == 1 else (height, 1)
+        if self.is_decoding(rows, columns):
+            return _power_of_two(rows, self.height), max(self.width, 256)
+        # Every step moves the queries and keys through memory. Tensor cores want multiples of 16.
+        height = _power_of_two(max(rows / 2, min(rows, 64), 16), self.height)
+        width = max(columns / 2, 2 * min(columns, self.min_edge), 16)
+        return height, _power_of_two(width, max(self.width, 512))
+
+    def is_decoding(self, rows: float, columns: float) -> bool:
+        """Whether sequences of these mean lengths have few rows, and several tiles of columns."""
+        return self.height > 1 and rows <= 8 and columns > max(self.width, 256)
 
 
 def _power_of_two(size: float, limit: int) -> int:
