@@ -17,11 +17,12 @@ from jaxseq._base.transforms import PyTree, jit, sharded_by_xla
 from jaxseq._core import callables, pairing, unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.meshless import meshless
-from jaxseq._core.ragged import Ragged, nest_each, unpack_together
+from jaxseq._core.ragged import Ragged, nest_each, nest_result, unpack_together
 from jaxseq._kernels import offsets as offset_math
 from jaxseq._kernels import runs, validity
 from jaxseq._kernels.blockwise.attention import attend
 from jaxseq._kernels.blockwise.tiles import Window
+from jaxseq._nn import cudnn
 
 ScoreMod = Callable[..., ArrayLike]
 
@@ -72,6 +73,25 @@ def _check_key_lengths(offsets: Array, capacity: int, key_offsets: Array, length
         raise ValueError(
             f"key_lengths is {wanted[at]} for sequence {at}, but k has only {room[at]} keys there. "
             "Give the cache longer sequences, or stop when one is full."
+        )
+    return offsets
+
+
+@jit(1, 3)
+def _invalidate_longer(offsets: Array, capacity: int, lengths: Array, limit: int) -> Array:
+    return validity.invalidate(offsets, capacity, lengths > limit)
+
+
+def _check_max_length(offsets: Array, capacity: int, lengths: Any, limit: int, name: str) -> Array:
+    """Raises for a sequence that is too long, or if traced makes `offsets` invalid there."""
+    known = checks.concrete(lengths)
+    if known is None:
+        lengths = jnp.broadcast_to(lengths, len(offsets) - 1)
+        return _invalidate_longer(offsets, capacity, lengths, limit)
+    if known.max(initial=0) > limit:
+        raise ValueError(
+            f"max_length is {limit}, but sequence {known.argmax()} of {name} has {known.max()} "
+            "elements. Raise max_length."
         )
     return offsets
 
@@ -178,6 +198,8 @@ class _Options(TypedDict, total=False):
     key_lengths: Values | None
     q_data: PyTree
     k_data: PyTree
+    implementation: Literal["xla", "cudnn"] | None
+    max_length: int | None
 
 
 @overload
@@ -209,6 +231,8 @@ def attention(
     q_data: PyTree = None,
     k_data: PyTree = None,
     return_residual: bool = False,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    max_length: int | None = None,
 ) -> Ragged | tuple[Ragged, Ragged]:
     """Each query's softmax-weighted mean of the values in its own sequence.
 
@@ -236,6 +260,10 @@ def attention(
         k_data: The same with the offsets of `k`. Give both or neither.
         return_residual: Also return the logsumexp of each query's scores, by which results over
             parts of the keys merge.
+        implementation: None or `"xla"` for jaxseq's own kernel. `"cudnn"` pads to `max_length` and
+            calls cuDNN's fused kernel on an NVIDIA GPU. That takes half precision, has first-order
+            reverse gradients only, and refuses the options that it lacks.
+        max_length: A static bound on each sequence's queries, and on its keys that count.
 
     Returns:
         `[Nq, H, E]` with the offsets of `q`; zeros for a query with no allowed key. The logsumexp
@@ -261,18 +289,36 @@ def attention(
     if key_lengths is not None:
         lengths, _ = unpacking.counts_per_sequence(key_lengths, [key_offsets], "key_lengths")
         offsets = _check_key_lengths(offsets, len(queries), key_offsets, lengths)
-    rate, wide = _as_rate(dropout, key), dtypes.accumulator(_dtype(queries, keys, values))
-    default = max(queries.shape[-1], 1) ** -0.5
+    if max_length is not None:
+        max_length = checks.as_size(max_length, "max_length")
+        counts = {"q": q.lengths, "k": k.lengths if lengths is None else lengths}
+        for name, count in counts.items():
+            offsets = _check_max_length(offsets, len(queries), count, max_length, name)
+    qkv, band = (queries, keys, values), _as_window(window, causal, len(queries), len(keys))
+    rate, wide = _as_rate(dropout, key), dtypes.accumulator(_dtype(*qkv))
+    scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale
+    kernel = "xla" if implementation is None else implementation
+    if checks.as_choice(kernel, "implementation", ["xla", "cudnn"]) == "cudnn":
+        if max_length is None:
+            raise ValueError(
+                'implementation="cudnn" pads each sequence, and so needs max_length. Pass a static '
+                "bound on their lengths."
+            )
+        given = {"score_mod": score_mod is not None, "dropout": rate > 0}
+        cudnn.check_supported(qkv, band, scale, precision, **given, return_residual=return_residual)
+        if len(q):
+            out = cudnn.attend(qkv, offsets, key_offsets, lengths, max_length, band, scale)
+            return nest_result(out, [offsets])
     results = _attention(
-        (queries, keys, values),
+        qkv,
         offsets,
         key_offsets,
         lengths,
         (q_data, k_data),
-        coerce.as_fill(default if scale is None else scale, wide, "scale"),
+        coerce.as_fill(scale, wide, "scale"),
         None if score_mod is None else _trace(score_mod, wide, (q_data, k_data)),
         key if rate else None,
-        window=_as_window(window, causal, len(queries), len(keys)),
+        window=band,
         dropout=rate,
         precision=precision,
         residual=bool(return_residual),
