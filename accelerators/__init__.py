@@ -1,1 +1,1 @@
-"""jaxseq's programs for an H100 and a TPU beside the obvious JAX's, made without either device."""
+"""What XLA makes of jaxseq for an H100 and a TPU, found without either device."""
