@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators docs notebooks dist
+.PHONY: demo search recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators device-check docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -62,6 +62,11 @@ accelerators: .venv-accelerators/.ready
 	python=$$(bash .ci/newer-python $(PYTHON)) && "$$python" -m venv .venv-accelerators
 	.venv-accelerators/bin/python -m pip install -q --no-compile -e '.[accelerators]'
 	touch $@
+
+# Installs nothing: it uses the jax of PYTHON, which knows the device, or else that of VENV.
+device-check:
+	@python=$(PYTHON); $$python -c 'import jax' 2>/dev/null || ! [ -x $(BIN)/python ] || python=$(BIN)/python; \
+	$$python -m device_check $(ARGS)
 
 # Runs the notebooks too.
 docs: $(VENV)/.has-docs

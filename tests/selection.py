@@ -25,6 +25,7 @@ ops/test_alignment.py
 ops/test_attention.py
 ops/test_callables.py
 ops/test_convolution.py
+ops/test_cudnn.py::test_gradients
 ops/test_dense.py
 ops/test_everyday.py
 ops/test_jobs.py
@@ -35,6 +36,7 @@ ops/test_recurrent.py
 ops/test_traps.py
 reference/test_golden.py
 reference/test_minilm.py
+test_device_check.py
 test_docs.py
 """
 # `make test` runs these on the ops in `table.BASIC`.
