@@ -114,8 +114,8 @@ class Tiling(NamedTuple):
             return _power_of_two(rows, self.height), max(self.width, 256)
         # Every step moves the queries and keys through memory. Tensor cores want multiples of 16.
         height = _power_of_two(max(rows / 2, min(rows, 64), 16), self.height)
-        width = max(columns / 2, 2 * min(columns, self.min_edge), 16)
-        return height, _power_of_two(width, max(self.width, 512))
+        keys = max(columns / 2, 2 * min(columns, self.min_edge), 16)
+        return height, _power_of_two(keys, max(self.width, 512))
 
     def is_decoding(self, rows: float, columns: float) -> bool:
         """Whether sequences of these mean lengths have few rows, and several tiles of columns."""
