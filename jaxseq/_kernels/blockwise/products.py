@@ -34,7 +34,7 @@ def _times_in_tiles(x: Array, w: Array, offsets: Array, *, axis: int, precision:
 
     sequences = runs.readable_runs(offsets, len(x)), runs.runs_of(iota(len(offsets)))
     like = Sides(jax.ShapeDtypeStruct((len(x), w.shape[2 - axis]), x.dtype))
-    reduction = summed(Tiling(256, 1, min_edge=256), terms)
+    reduction = summed(Tiling(256, 1, min_edge=128), terms)
     out: Array = reduce_tiles(reduction, sequences, Sides(x, w), like).rows
     return out
 

@@ -15,7 +15,7 @@ from jaxseq._kernels.sort import sort_by
 
 _MAX_LANES = 128
 # The numbers in one step. On a CPU they stay in cache. Elsewhere they follow the operands' size.
-_MIN_STEP, _MAX_STEP = 2**21, 2**26
+_CPU_STEP, _MIN_STEP, _MAX_STEP = 2**20, 2**21, 2**26
 
 
 class Block(NamedTuple):
@@ -75,9 +75,9 @@ def step_shape(
         + sum(x.size for x in jax.tree.leaves(results.shared))
     )
     operands = sum(x.size for x in jax.tree.leaves((inputs, results)))
-    numbers = _MIN_STEP if cpu else min(max(3 * operands, _MIN_STEP), _MAX_STEP)
+    numbers = _CPU_STEP if cpu else min(max(3 * operands, _MIN_STEP), _MAX_STEP)
     if cpu and rows / batch <= height < width:  # With a lane a sequence, a long one idles the rest.
-        numbers //= 16
+        numbers //= 8
     lanes = max(numbers // per_lane, 2 if tiling.height == 1 else 1)  # One product uses one core.
     lanes = lanes if cpu else 2 ** round(math.log2(lanes))  # As batches and caches usually are.
     lanes = min(lanes, blocks + split * columns // width, _MAX_LANES)

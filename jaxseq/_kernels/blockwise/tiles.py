@@ -105,8 +105,8 @@ class Tiling(NamedTuple):
     def fit(self, rows: float, columns: float, cpu: bool) -> tuple[int, int]:
         """The height and width for sequences of these mean lengths."""
         if cpu:  # Padding costs as much as real pairs do, so a sequence gets several tiles.
-            height = _power_of_two(max(rows / 4, min(rows, self.min_edge / 2)), self.height)
-            return height, _power_of_two(max(columns / 4, min(columns, self.min_edge)), self.width)
+            edges = [max(x / 4, min(x, self.min_edge)) for x in (rows, columns)]
+            return _power_of_two(edges[0], self.height), _power_of_two(edges[1], self.width)
         if 1 in (self.height, self.width):  # Each tile of a grouped product copies a whole matrix.
             height, width = (_power_of_two(max(x, 16), 1024) for x in (rows, columns))
             return (1, width) if self.height == 1 else (height, 1)
