@@ -119,7 +119,7 @@ def _mixing(eqn: Any, axis: int) -> str | None:
     return None
 
 
-def _through(rows: Rows, eqn: Any, operand: int, result: int, count: int) -> _Result:
+def _through(rows: Rows, eqn: Any, operand: int, result: int) -> _Result:
     """What one result of a primitive has of the `rows` in one of its operands."""
     name, params, axis = eqn.primitive.name, eqn.params, rows.axis
     old, new = eqn.invars[operand].aval.shape, eqn.outvars[result].aval.shape
@@ -131,8 +131,6 @@ def _through(rows: Rows, eqn: Any, operand: int, result: int, count: int) -> _Re
         case _ if name.startswith(("reduce", "argm")) and {"axes", "dimensions"} & set(params):
             axes = params.get("axes", params.get("dimensions"))
             return "reduction" if axis in axes else _without(rows, axis, axes)
-        case "sort" if old[axis] > count and rows.step == 1:
-            return None  # Among other values, which is one of the methods of `searchsorted`.
         case "dot_general":
             return _dot(rows, axis, eqn, operand)
         case "conv_general_dilated":
@@ -209,6 +207,13 @@ class _Analysis:
             return self.loop(params["body_jaxpr"], operands[params["cond_nconsts"] :])
         if name == "scan":
             return self.scan(eqn, operands)
+        if name == "jit" and params["name"] == "searchsorted":
+            # One of its methods sorts the queries, yet each result depends on one query alone.
+            given = frozenset().union(*operands)
+            return [
+                frozenset(x for x in facts if x in given or getattr(x, "event", None) != "sort")
+                for facts in self.run(params["jaxpr"], operands)
+            ]
         if name in ("jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"):
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), operands)
         return [self.result(eqn, operands, i) for i in range(len(eqn.outvars))]
@@ -219,7 +224,7 @@ class _Analysis:
         given = [(i, x) for i, facts in enumerate(operands) for x in facts if isinstance(x, Rows)]
         kept = set()
         for operand, rows in given:
-            found = _through(rows, eqn, operand, result, self.count)
+            found = _through(rows, eqn, operand, result)
             if isinstance(found, str):
                 marks.add(Mark(found, frozenset(rows.source for _, rows in given)))
             elif found:

@@ -45,6 +45,8 @@ MIXING = {
     "one of two results": (lambda v: (v, v - v.mean()), "js.mean"),
     "BatchNorm": (layer(nn.BatchNorm(False)), "BatchNorm"),
     "sort": (lambda v: jnp.sort(v, axis=0), "js.sort"),
+    "sorted among constants": (lambda v: jnp.sort(jnp.append(v[:, 0], TABLE))[:N], "js.sort"),
+    "ranks": (lambda v: jnp.searchsorted(jnp.sort(v[:, 0]), v, method="sort"), "js.sort"),
     "median": (lambda v: v - jnp.median(v), "js.quantile"),
     "top_k": (lambda v: v > lax.top_k(v[:, 0], 2)[0][1], "js.top_k"),
     "cumsum": (lambda v: v.cumsum(0), "js.cumsum"),
