@@ -23,11 +23,9 @@ class Workload:
         return self.name
 
     def with_gradient(self, factor, megabytes, waits):
-        name, both = (
-            f"{self.name.partition(',')[0]}, with gradient",
-            with_gradient(self.fn, self.args),
-        )
-        return Workload(name, *both, megabytes, waits, factor * self.flops)
+        name = f"{self.name.partition(',')[0]}, with gradient"
+        fn, args = with_gradient(self.fn, self.args)
+        return Workload(name, fn, args, megabytes, waits, factor * self.flops)
 
 
 def log_normal(count, capacity):

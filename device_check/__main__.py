@@ -21,9 +21,8 @@ def run(*args, seconds):
     except subprocess.TimeoutExpired as late:
         return (late.stdout or b"").decode(errors="replace"), f"out of time after {seconds:.0f} s"
     last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return done.stdout.decode(
-        errors="replace"
-    ), done.returncode and f"exit {done.returncode} {last}"
+    error = f"exit {done.returncode} {last}" if done.returncode else ""
+    return done.stdout.decode(errors="replace"), error
 
 
 def main():

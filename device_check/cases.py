@@ -51,12 +51,12 @@ def _split(x, lengths):
 
 def attention(count, capacity, heads, size, causal, factor, decoding=False):
     offsets = offsets_of(count * factor, capacity * factor)
-    cuts = np.arange(len(offsets), dtype=np.int32) if decoding else offsets
+    q_offsets = np.arange(len(offsets), dtype=np.int32) if decoding else offsets
     k, v = (values(offsets, capacity * factor, heads, size, seed=seed) for seed in (1, 2))
-    q = values(cuts, *((len(cuts) - 1, 4 * heads) if decoding else k.shape[:2]), size)
+    q = values(q_offsets, *((len(q_offsets) - 1, 4 * heads) if decoding else k.shape[:2]), size)
 
-    def ours(q, k, v, cuts, offsets, **options):
-        batches = map(js.Ragged, (q, k, v), (cuts, offsets, offsets))
+    def ours(q, k, v, q_offsets, offsets, **options):
+        batches = map(js.Ragged, (q, k, v), (q_offsets, offsets, offsets))
         return js.attention(*batches, causal=causal, **options).values
 
     def sdpa(torch, *qkv):
@@ -64,15 +64,15 @@ def attention(count, capacity, heads, size, causal, factor, decoding=False):
         fused = torch.nn.functional.scaled_dot_product_attention
         return fused(*heads_first, is_causal=causal, enable_gqa=decoding).transpose(1, 2)
 
-    def each_sequence(torch, cuts, offsets):
-        lengths = _lengths(cuts), _lengths(offsets), _lengths(offsets)
+    def each_sequence(torch, q_offsets, offsets):
+        lengths = _lengths(q_offsets), _lengths(offsets), _lengths(offsets)
 
         def one(q, k, v):
             return sdpa(torch, q[None], k[None], v[None])[0] if len(k) else 0 * q
 
         return lambda *qkv: torch.cat(list(map(one, *map(_split, qkv, lengths))))
 
-    def jagged(torch, cuts, offsets):
+    def jagged(torch, q_offsets, offsets):
         offsets, lengths = offsets.unique(), [n for n in _lengths(offsets) if n]
         bounds = {"min_seqlen": min(lengths), "max_seqlen": max(lengths)}
 
@@ -84,7 +84,7 @@ def attention(count, capacity, heads, size, causal, factor, decoding=False):
     peers = (each_sequence,) if decoding else (each_sequence, jagged)
     longest = int(np.diff(offsets).max())
     cudnn = functools.partial(ours, implementation="cudnn", max_length=longest)
-    return Case(ours, [q, k, v], [cuts, offsets], peers, True, cudnn)
+    return Case(ours, [q, k, v], [q_offsets, offsets], peers, True, cudnn)
 
 
 def matmul(factor):
@@ -96,7 +96,11 @@ def matmul(factor):
 
     floats = [values(offsets, 8192 * factor, 256), normal(16 * factor, 256, 512, seed=1)]
     return Case(
-        lambda x, w, cuts: js.matmul(js.Ragged(x, cuts), w).values, floats, [offsets], (peer,), True
+        lambda x, w, offsets: js.matmul(js.Ragged(x, offsets), w).values,
+        floats,
+        [offsets],
+        (peer,),
+        True,
     )
 
 
@@ -104,8 +108,8 @@ def knn(factor):
     offsets = offsets_of(8 * factor, 4096 * factor)
     points = np.round(values(offsets, 4096 * factor, 3, scale=3))  # On a grid, so ties are exact.
 
-    def ours(x, cuts):
-        r = js.Ragged(x, cuts)
+    def ours(x, offsets):
+        r = js.Ragged(x, offsets)
         return js.knn(r, r, 8).values.values
 
     return Case(ours, [points], [offsets])
@@ -115,14 +119,12 @@ def pooling(op, factor):
     offsets = offsets_of(1024 * factor, 2**16 * factor)
 
     def peer(torch, offsets):
-        ids, bag = (
-            torch.arange(offsets[-1], device=offsets.device),
-            torch.nn.functional.embedding_bag,
-        )
+        ids = torch.arange(offsets[-1], device=offsets.device)
+        bag = torch.nn.functional.embedding_bag
         return lambda x: bag(ids, x, offsets[:-1], mode=op.__name__)
 
     x = values(offsets, 2**16 * factor, 128)
-    return Case(lambda x, cuts: op(js.Ragged(x, cuts)), [x], [offsets], (peer,))
+    return Case(lambda x, offsets: op(js.Ragged(x, offsets)), [x], [offsets], (peer,))
 
 
 def embedding_bag(factor):
@@ -133,8 +135,8 @@ def embedding_bag(factor):
         bag = functools.partial(torch.nn.functional.embedding_bag, ids[: offsets[-1]])
         return lambda table: bag(table, offsets[:-1], mode="sum")
 
-    def ours(table, ids, cuts):
-        return js.embedding_bag(table, js.Ragged(ids, cuts))
+    def ours(table, ids, offsets):
+        return js.embedding_bag(table, js.Ragged(ids, offsets))
 
     return Case(ours, [normal(100_000, 64)], [ids.astype(np.int32), offsets], (peer,))
 
@@ -142,7 +144,7 @@ def embedding_bag(factor):
 def on_scalars(op, peers, factor):
     offsets = offsets_of(1024 * factor, 2**18 * factor)
     x = values(offsets, 2**18 * factor)
-    return Case(lambda x, cuts: op(js.Ragged(x, cuts)), [x], [offsets], peers)
+    return Case(lambda x, offsets: op(js.Ragged(x, offsets)), [x], [offsets], peers)
 
 
 def torch_softmax(torch, offsets):

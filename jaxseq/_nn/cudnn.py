@@ -49,11 +49,12 @@ def check_supported(
         ),
         "has no choice of precision": precision not in (None, "default", lax.Precision.DEFAULT),
     }
-    for reason in (reason for reason, is_broken in limits.items() if is_broken):
-        raise ValueError(
-            f'implementation="cudnn" {reason}. Leave implementation out for jaxseq\'s own kernel, '
-            "which has no such limit."
-        )
+    for reason, is_broken in limits.items():
+        if is_broken:
+            raise ValueError(
+                f'implementation="cudnn" {reason}. Leave implementation out for jaxseq\'s own '
+                "kernel, which has no such limit."
+            )
 
 
 @jit("length", "causal")
@@ -71,8 +72,8 @@ def _pad(
     q_starts, queries = runs.readable_runs(offsets, len(q))
     k_starts, keys = runs.readable_runs(key_offsets, len(k))
     keys = keys if key_lengths is None else jnp.clip(key_lengths, 0, keys)
-    counts = (queries > 0) & (keys > 0) & (jnp.maximum(queries, keys) <= length)
-    queries, keys = jnp.where(counts, queries, 0), jnp.where(counts, keys, 0)
+    is_active = (queries > 0) & (keys > 0) & (jnp.maximum(queries, keys) <= length)
+    queries, keys = jnp.where(is_active, queries, 0), jnp.where(is_active, keys, 0)
     first = keys - queries if causal else jnp.zeros_like(keys)
 
     def slots(starts: Array, lengths: Array, rows: Array) -> Array:

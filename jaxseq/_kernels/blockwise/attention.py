@@ -34,7 +34,8 @@ from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
 from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
 from jaxseq._kernels.runs import Runs
 
-_ROUNDING = 2**-10  # Above zero, where `minimum` would halve the derivative.
+# The bound on S - m. It is not zero, as `minimum` halves the derivative at a tie.
+_MAX_EXPONENT = 2**-10
 
 
 def _modify(tile: Tile, window: Window, scores: Array, score_mod: Any, *data: PyTree) -> Array:
@@ -139,7 +140,7 @@ class _Flash:
         modify = functools.partial(_modify, tile, self.tiling.window)
         s, modify_vjp = jax.vjp(modify, self.scores(tile, q, k, scale), score_mod, q_data, k_data)
         # A recomputed score may round to above the maximum, which must not overflow.
-        p = jnp.exp(jnp.minimum(s - row_max, _ROUNDING))
+        p = jnp.exp(jnp.minimum(s - row_max, _MAX_EXPONENT))
 
         # Gradients can be too small or too large for float16.
         dtype = p.dtype if self.dtype == np.float16 else self.dtype

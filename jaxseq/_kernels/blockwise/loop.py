@@ -86,9 +86,9 @@ def _write(tree: PyTree, blocks: PyTree, edges: Edge, how: str) -> PyTree:
     return jax.tree.map(write, tree, blocks)
 
 
-def _over_same(owners: Array, op: Callable[..., Array], x: Array, identity: float) -> Array:
-    """Reduces `x` over the lanes of each one's owner. Unlike a scatter, in a fixed order."""
-    return op(where_rows(owners[:, None] == owners[None], x[None], identity), 1)
+def _reduce_by_block(block_ids: Array, op: Callable[..., Array], x: Array, identity: Any) -> Array:
+    """Gives each lane the reduction of `x` over its block. Unlike a scatter, in a fixed order."""
+    return op(where_rows(block_ids[:, None] == block_ids[None], x[None], identity), 1)
 
 
 def _loop(
@@ -142,19 +142,23 @@ def _loop(
 
     def over_tiles(i: Array, carry: tuple[Any, Sides]) -> tuple[Any, Sides]:
         assert reduction.merge is not None
-        tile, owners = tiles_at(schedule, ends, i * lanes + iota(lanes), width)
+        tile, block_ids = tiles_at(schedule, tile_offsets, i * lanes + iota(lanes), width)
         state, results = sweep(tile, *carry)
-        state = reduction.merge(state, functools.partial(_over_same, owners))
-        left = tile.column_stop - tile.first_column
-        last = tile._replace(row_stop=jnp.where((left > 0) & (left <= width), tile.row_stop, 0))
-        goes_on = (iota(lanes) == 0) & (left[-1] > width)  # Into the first lane of the next trip.
-        following = jax.tree.map(lambda x, new: where_rows(goes_on, x[-1:], new), state, init())
-        return following, finish(last, state, results)
+        state = reduction.merge(state, functools.partial(_reduce_by_block, block_ids))
+        # Only the lane with a block's last tile writes its rows.
+        remaining = tile.column_stop - tile.first_column
+        is_last = (remaining > 0) & (remaining <= width)
+        finished = tile._replace(row_stop=jnp.where(is_last, tile.row_stop, 0))
+        # An unfinished block carries its state into the first lane of the next trip.
+        carries = (iota(lanes) == 0) & (remaining[-1] > width)
+        next_state = jax.tree.map(lambda x, new: where_rows(carries, x[-1:], new), state, init())
+        return next_state, finish(finished, state, results)
 
     if split:
         blocks = Block(*schedule.T)
-        ends = offset_math.count_before(ceil_div(blocks.column_stop - blocks.first_column, width))
-        trips = max_over_vmap(ceil_div(ends[-1], lanes))
+        tile_counts = ceil_div(blocks.column_stop - blocks.first_column, width)
+        tile_offsets = offset_math.count_before(tile_counts)
+        trips = max_over_vmap(ceil_div(tile_offsets[-1], lanes))
         results = loops.repeat(trips, over_tiles, (init(), results))[1]
     else:
         results = loops.repeat(max_over_vmap(ceil_div(count, lanes)), over_rows, results)

@@ -78,15 +78,18 @@ def step_shape(
     numbers = _CPU_STEP if cpu else min(max(3 * operands, _MIN_STEP), _MAX_STEP)
     if cpu and rows / batch <= height < width:  # With a lane a sequence, a long one idles the rest.
         numbers //= 8
-    lanes = max(numbers // per_lane, 2 if tiling.height == 1 else 1)  # One product uses one core.
-    lanes = lanes if cpu else 2 ** round(math.log2(lanes))  # As batches and caches usually are.
-    lanes = min(lanes, blocks + split * columns // width, _MAX_LANES)
-    return StepShape(lanes, height, width, blocks, split)
+    min_lanes = 2 if tiling.height == 1 else 1  # One product uses one core.
+    lanes = max(numbers // per_lane, min_lanes)
+    if not cpu:  # A power of two, as the sizes of batches and caches usually are.
+        lanes = 2 ** round(math.log2(lanes))
+    useful_lanes = blocks + columns // width if split else blocks
+    return StepShape(min(lanes, useful_lanes, _MAX_LANES), height, width, blocks, split)
 
 
-def tiles_at(schedule: Array, ends: Array, numbers: Array, width: int) -> tuple[Block, Array]:
-    """The tiles of these `numbers`, and their blocks, whose running count of tiles is `ends`."""
-    owners = jnp.searchsorted(ends[1:], numbers, side="right", method="scan_unrolled")
-    block, skipped = Block(*take_rows(schedule, owners).T), numbers - take_rows(ends, owners)
-    first = jnp.where(numbers < ends[-1], block.first_column + skipped * width, block.column_stop)
-    return block._replace(first_column=first), owners
+def tiles_at(schedule: Array, offsets: Array, tile_ids: Array, width: int) -> tuple[Block, Array]:
+    """These tiles and the ids of their blocks. Block b has tiles `offsets[b]:offsets[b + 1]`."""
+    block_ids = jnp.searchsorted(offsets[1:], tile_ids, side="right", method="scan_unrolled")
+    block = Block(*take_rows(schedule, block_ids).T)
+    first = block.first_column + (tile_ids - take_rows(offsets, block_ids)) * width
+    first = jnp.where(tile_ids < offsets[-1], first, block.column_stop)
+    return block._replace(first_column=first), block_ids
