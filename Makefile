@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators device-check docs notebooks dist
+.PHONY: demo search recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators device-check api docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -56,7 +56,7 @@ bench: $(VENV)/.has-benchmarks
 
 # Needs no device, but Python 3.12 or newer, and has an environment of its own.
 accelerators: .venv-accelerators/.ready
-	.venv-accelerators/bin/pytest -q -n auto --dist worksteal --confcutdir accelerators accelerators $(ARGS)
+	.venv-accelerators/bin/pytest -q -n auto --dist worksteal --confcutdir tests/accelerators tests/accelerators $(ARGS)
 
 .venv-accelerators/.ready: pyproject.toml
 	python=$$(bash .ci/newer-python $(PYTHON)) && "$$python" -m venv .venv-accelerators
@@ -67,6 +67,10 @@ accelerators: .venv-accelerators/.ready
 device-check:
 	@python=$(PYTHON); $$python -c 'import jax' 2>/dev/null || ! [ -x $(BIN)/python ] || python=$(BIN)/python; \
 	$$python -m device_check $(ARGS)
+
+# Writes docs/api.md from the records and docstrings.
+api: $(VENV)/.has-test
+	$(BIN)/python -m tests.records.pages
 
 # Runs the notebooks too.
 docs: $(VENV)/.has-docs

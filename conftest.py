@@ -1,16 +1,11 @@
-"""Settings shared by the tests and the docstring examples."""
+"""Settings shared by all tests."""
 
 import gc
 import os
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import pytest
 from hypothesis import settings
-
-import jaxseq as js
 
 pytest_plugins = ["tests.selection"]
 
@@ -25,11 +20,6 @@ jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / "buil
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # The references assume full float32 products, which accelerators do not default to.
 jax.config.update("jax_default_matmul_precision", "highest")
-
-
-@pytest.fixture(autouse=True)
-def _names_for_examples(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, js=js, np=np)
 
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)

@@ -7,8 +7,12 @@ import optax
 import torch
 
 import jaxseq as js
+from benchmarks.baselines import (
+    obvious_padded,
+    padded_crf,
+)
 from benchmarks.measure import compiled
-from benchmarks.workload import SHAPES, Case, Data, normal, obvious_padded, tensor, workload
+from benchmarks.workload import SHAPES, Case, Data, normal, tensor, workload
 
 
 def ctc(shape, proportional):
@@ -46,17 +50,6 @@ def training(losses):
         return value[None], grads
 
     return run
-
-
-def padded_crf(emissions, real, tags, moves):
-    def step(alpha, inputs):
-        new = jax.nn.logsumexp(alpha[:, :, None] + moves, 1) + inputs[0]
-        return jnp.where(inputs[1][:, None], new, alpha), None
-
-    alpha = jax.lax.scan(step, emissions[:, 0], (emissions[:, 1:].swapaxes(0, 1), real.T[1:]))[0]
-    gold = jnp.take_along_axis(emissions, tags[..., None], 2)[..., 0].sum(1, where=real)
-    gold += moves[tags[:, :-1], tags[:, 1:]].sum(1, where=real[:, 1:])
-    return gold - jax.nn.logsumexp(alpha, 1)
 
 
 @workload("CRF gradient B=256 mean 25 V=17", must=1.0, shapes=SHAPES[:2])

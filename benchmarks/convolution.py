@@ -3,19 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import jaxseq as js
+from benchmarks.baselines import (
+    dense_conv,
+)
 from benchmarks.measure import compiled
 from benchmarks.workload import Case, make_lengths, normal, workload
 
 FRONT_END = [(10, 1, 5), *[(3, 512, 2)] * 4, *[(2, 512, 2)] * 2]  # Taps, inputs and stride.
 HOP = 320  # The product of those strides.
-
-
-def dense(x, kernel, stride=1, padding="VALID", groups=1):
-    layout = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": groups}
-    return lax.conv_general_dilated(x[None], kernel, [stride], padding, **layout)[0]
 
 
 def kernel(taps, inputs, outputs):
@@ -43,7 +40,7 @@ def front_end(shape):
     def theirs(r, kernels):
         x = r.values
         for weights, (*_, stride) in zip(kernels, FRONT_END, strict=True):
-            x = jax.nn.gelu(dense(x, weights, stride))
+            x = jax.nn.gelu(dense_conv(x, weights, stride))
         return x
 
     inside = np.delete(np.arange(hops.sum()), hops.cumsum() - 1)  # A clip loses its last frame.
@@ -61,7 +58,7 @@ def depthwise(shape):
     return beside_dense(
         (r, kernel(31, 1, 256)),
         lambda r, weights: js.conv1d(r, weights, padding="same", groups=256).values,
-        lambda r, weights: dense(r.values, weights, padding="SAME", groups=256),
+        lambda r, weights: dense_conv(r.values, weights, padding="SAME", groups=256),
         (inside, inside),
         2 * 31 * r.values.size,
     )

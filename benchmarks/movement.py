@@ -6,14 +6,16 @@ import numpy as np
 import torch
 
 import jaxseq as js
+from benchmarks.baselines import (
+    obvious_ids,
+    obvious_padded,
+)
 from benchmarks.workload import (
     DEVICE,
     SHAPES,
     Case,
     Data,
     normal,
-    obvious_ids,
-    obvious_padded,
     tensor,
     workload,
 )

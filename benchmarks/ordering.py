@@ -6,13 +6,15 @@ import numpy as np
 import torch
 
 import jaxseq as js
+from benchmarks.baselines import (
+    obvious_padded,
+    obvious_sort,
+)
 from benchmarks.workload import (
     DEVICE,
     Case,
     Data,
     normal,
-    obvious_ids,
-    obvious_padded,
     tensor,
     workload,
 )
@@ -46,10 +48,6 @@ for label, rows, size, k, musts in [
     for dtype, must in zip(["float32", "float16", "int32"], musts, strict=True):
         options = {"rows": rows, "size": size, "k": k, "dtype": dtype}
         workload(f"top-{k} {label} {dtype}", must=must, shapes=None, **options)(dense_top_k)
-
-
-def obvious_sort(r, sign=1):
-    return sign * jax.lax.sort((obvious_ids(r), sign * r.values), num_keys=2)[1]
 
 
 @workload("ragged top-10, 1M scalars", must=0.5)

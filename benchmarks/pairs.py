@@ -11,13 +11,17 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import jaxseq as js
+from benchmarks.baselines import (
+    obvious_ids,
+    obvious_padded,
+    padded_attention,
+    unpadded,
+)
 from benchmarks.workload import (
     SHAPES,
     Case,
     Data,
     normal,
-    obvious_ids,
-    obvious_padded,
     tensor,
     workload,
 )
@@ -34,15 +38,6 @@ class Untimed:
 
     def __array__(self, dtype=None, copy=None):
         return np.asarray(self.assemble(), dtype)
-
-
-def unpadded(x, r):
-    ids = obvious_ids(r)
-    return x[ids, jnp.arange(r.capacity) - r.offsets[ids]]
-
-
-def padded_attention(q, k, v, real, causal):
-    return jax.nn.dot_product_attention(q, k, v, mask=real[:, None, None], is_causal=causal)
 
 
 def with_gradient(fn):

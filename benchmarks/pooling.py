@@ -7,16 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import jaxseq as js
-from benchmarks.workload import DEVICE, Case, Data, normal, obvious_ids, tensor, workload
+from benchmarks.baselines import (
+    obvious_ids,
+    obvious_pool,
+)
+from benchmarks.workload import DEVICE, Case, Data, normal, tensor, workload
 
 B, N, D = 4096, 2**18, 128
 HEADLINE = ["log-normal"]
-
-
-def obvious_pool(r, mode):
-    segment = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max}[mode]
-    wide = r.values.astype(jnp.float32)
-    return segment(wide, obvious_ids(r), len(r), indices_are_sorted=True).astype(r.dtype)
 
 
 def torch_pools(data, mode):

@@ -1,36 +1,16 @@
 """GRU and LSTM, forward and with the gradient of weights and inputs."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import jaxseq as js
-from benchmarks.workload import DEVICE, SHAPES, Case, Data, obvious_padded, workload
-
-
-def padded_scan(params, x, real):
-    """The masked scan that one writes by hand; returns the final `h`."""
-
-    def step(state, inputs):
-        (h, c), (projected, real) = state, inputs
-        recurrent = h @ params.recurrent_kernel + params.recurrent_bias
-        if isinstance(params, js.GRUParams):
-            (xz, xr, xn), (hz, hr, hn) = jnp.split(projected, 3, 1), jnp.split(recurrent, 3, 1)
-            z = jax.nn.sigmoid(xz + hz)
-            new = (1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h, c
-        else:
-            i, f, g, o = jnp.split(projected + recurrent, 4, 1)
-            c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-            new = jax.nn.sigmoid(o) * jnp.tanh(c), c
-        state = jax.tree.map(lambda a, b: jnp.where(real[:, None], a, b), new, state)
-        return state, state[0]
-
-    zeros = jnp.zeros((len(x), params.hidden_size))
-    projected = x.swapaxes(0, 1) @ params.input_kernel + params.input_bias
-    (h, _), outputs = jax.lax.scan(step, (zeros, zeros), (projected, real.T))
-    return h, outputs
+from benchmarks.baselines import (
+    obvious_padded,
+    padded_scan,
+)
+from benchmarks.workload import DEVICE, SHAPES, Case, Data, workload
 
 
 def training(run):

@@ -111,14 +111,3 @@ class Data:
 
     def t_ids(self):
         return torch.repeat_interleave(self.t_lengths, output_size=len(self.values))
-
-
-def obvious_ids(r):
-    return jnp.repeat(jnp.arange(len(r)), jnp.diff(r.offsets), total_repeat_length=r.capacity)
-
-
-def obvious_padded(r, length, fill=0):
-    steps = jnp.arange(length)
-    real = steps < jnp.diff(r.offsets)[:, None]
-    rows = r.values[r.offsets[:-1, None] + steps]
-    return jnp.where(real.reshape(real.shape + (1,) * (rows.ndim - 2)), rows, fill), real

@@ -1,56 +1,58 @@
 """Variable-length sequences for JAX, held as values plus offsets."""
 
+from jaxseq import _pickles
+from jaxseq._base.tracing.transforms import profiled as _profiled
 from jaxseq._core.ragged import Ragged
+from jaxseq._core.results import Decoded, TopK
 from jaxseq._core.validity import check, is_valid
 from jaxseq._data.arrow import from_arrow, to_arrow
 from jaxseq._data.awkward import from_awkward, to_awkward
 from jaxseq._data.batching import Batch, batches
 from jaxseq._data.lists import from_list, to_list
 from jaxseq._data.torch import from_torch, to_torch
-from jaxseq._dense.box import crop, paste
-from jaxseq._dense.spread import gather, spread
-from jaxseq._dense.strided import as_strided, strided_copy
-from jaxseq._nn.attention import attention
-from jaxseq._nn.convolution import conv1d
-from jaxseq._nn.crf import crf_log_likelihood, viterbi
-from jaxseq._nn.ctc import ctc_align, ctc_loss
-from jaxseq._nn.ctc_decode import ctc_decode
-from jaxseq._nn.decoded import Decoded
-from jaxseq._nn.edit_distance import edit_distance
-from jaxseq._nn.embedding import embedding_bag
-from jaxseq._nn.knn import knn
-from jaxseq._nn.products import gram, matmul
-from jaxseq._nn.unique_ids import unique_ids
-from jaxseq._nn.update_rows import update_rows
-from jaxseq._recurrent.cells import gru_cell, lstm_cell
-from jaxseq._recurrent.layers import gru, lstm, rnn
-from jaxseq._recurrent.params import GRUParams, LSTMParams, rnn_from_torch
-from jaxseq._recurrent.scan import scan
-from jaxseq._sequence.allclose import allclose
-from jaxseq._sequence.argmax import argmax, argmin
-from jaxseq._sequence.broadcast import broadcast
-from jaxseq._sequence.cartesian import cartesian
-from jaxseq._sequence.concatenate import concatenate
-from jaxseq._sequence.cumulative import associative_scan, cumsum
-from jaxseq._sequence.grouping import from_lengths, from_segment_ids, group_by
-from jaxseq._sequence.levels import flatten, split
-from jaxseq._sequence.map import map
-from jaxseq._sequence.padding import from_mask, from_padded, sequence_mask, to_padded
-from jaxseq._sequence.pool import all, any, first, last, max, mean, min, pool, prod, sum
-from jaxseq._sequence.positions import scatter_add, take_along
-from jaxseq._sequence.quantile import median, quantile
-from jaxseq._sequence.rearrange import filter, reshape, reverse, shift, slice
-from jaxseq._sequence.resize import resize
-from jaxseq._sequence.searchsorted import searchsorted
-from jaxseq._sequence.softmax import log_softmax, logsumexp, softmax
-from jaxseq._sequence.sort import argsort, sort
-from jaxseq._sequence.take import repeat, take
-from jaxseq._sequence.top_k import TopK, kth_value, top_k
-from jaxseq._sequence.unique import unique
-from jaxseq._sequence.update_slice import update_slice
-from jaxseq._sequence.variance import std, var
-from jaxseq._sequence.where import where
-from jaxseq._sequence.windows import windows
+from jaxseq._ops.alignment.crf import crf_log_likelihood, viterbi
+from jaxseq._ops.alignment.ctc import ctc_align, ctc_loss
+from jaxseq._ops.alignment.ctc_decode import ctc_decode
+from jaxseq._ops.alignment.edit_distance import edit_distance
+from jaxseq._ops.attention.attention import attention
+from jaxseq._ops.attention.knn import knn
+from jaxseq._ops.attention.products import gram, matmul
+from jaxseq._ops.dense.box import crop, paste
+from jaxseq._ops.dense.spread import gather, spread
+from jaxseq._ops.dense.strided import as_strided, strided_copy
+from jaxseq._ops.embedding.embedding_bag import embedding_bag
+from jaxseq._ops.embedding.unique_ids import unique_ids
+from jaxseq._ops.embedding.update_rows import update_rows
+from jaxseq._ops.recurrent.cells import gru_cell, lstm_cell
+from jaxseq._ops.recurrent.layers import gru, lstm, rnn
+from jaxseq._ops.recurrent.params import GRUParams, LSTMParams, rnn_from_torch
+from jaxseq._ops.recurrent.scan import scan
+from jaxseq._ops.sequence.allclose import allclose
+from jaxseq._ops.sequence.argmax import argmax, argmin
+from jaxseq._ops.sequence.broadcast import broadcast
+from jaxseq._ops.sequence.cartesian import cartesian
+from jaxseq._ops.sequence.concatenate import concatenate
+from jaxseq._ops.sequence.conv1d import conv1d
+from jaxseq._ops.sequence.cumulative import associative_scan, cumsum
+from jaxseq._ops.sequence.grouping import from_lengths, from_segment_ids, group_by
+from jaxseq._ops.sequence.levels import flatten, split
+from jaxseq._ops.sequence.map import map
+from jaxseq._ops.sequence.padding import from_mask, from_padded, sequence_mask, to_padded
+from jaxseq._ops.sequence.pool import all, any, first, last, max, mean, min, pool, prod, sum
+from jaxseq._ops.sequence.positions import scatter_add, take_along
+from jaxseq._ops.sequence.quantile import median, quantile
+from jaxseq._ops.sequence.rearrange import filter, reshape, reverse, shift, slice
+from jaxseq._ops.sequence.resize import resize
+from jaxseq._ops.sequence.searchsorted import searchsorted
+from jaxseq._ops.sequence.softmax import log_softmax, logsumexp, softmax
+from jaxseq._ops.sequence.sort import argsort, sort
+from jaxseq._ops.sequence.take import repeat, take
+from jaxseq._ops.sequence.top_k import kth_value, top_k
+from jaxseq._ops.sequence.unique import unique
+from jaxseq._ops.sequence.update_slice import update_slice
+from jaxseq._ops.sequence.variance import std, var
+from jaxseq._ops.sequence.where import where
+from jaxseq._ops.sequence.windows import windows
 
 __version__ = "0.2.0"
 
@@ -154,3 +156,16 @@ __all__ = [
     "where",
     "windows",
 ]
+
+
+def _publish(name: str) -> None:
+    """Gives an object its public name: in profiles, and in pickles, which then outlive moves."""
+    value = globals()[name]
+    if not isinstance(value, type):
+        value = globals()[name] = _profiled(name)(value)
+    value.__module__ = __name__
+
+
+for _name in __all__:
+    _publish(_name)
+_pickles.register()

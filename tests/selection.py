@@ -6,8 +6,6 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests.table import BASIC
-
 # Both lists hold a file in this folder, or a file and the start of some of its tests' names.
 EXHAUSTIVE = """
 contracts/test_errors.py::test_the_sequence_that_went_wrong
@@ -39,7 +37,7 @@ reference/test_minilm.py
 test_device_check.py
 test_docs.py
 """
-# `make test` runs these on the ops in `table.BASIC`.
+# `make test` runs these on the cases that are marked `basic`.
 EXHAUSTIVE_UNLESS_BASIC = """
 contracts/test_fusion.py::test_fused_equals_unfused
 contracts/test_rules.py::test_rules_1_and_2
@@ -73,13 +71,17 @@ def needs_of(code):
     return [module for module, pattern in patterns.items() if re.search(pattern, code)]
 
 
+def _op_of(item):
+    params = item.callspec.params
+    return params["op"] if "op" in params else params["case"][0]
+
+
 def _is_exhaustive(item):
     case = item.callspec.id if hasattr(item, "callspec") else ""
     platforms = set(re.findall(r"\b[cgt]pu\b", case))
-    is_basic = re.split(r" on |-", case)[0] in BASIC
     return (
         item.nodeid.startswith(_ALWAYS)
-        or (item.nodeid.startswith(_UNLESS_BASIC) and not is_basic)
+        or (item.nodeid.startswith(_UNLESS_BASIC) and not _op_of(item).basic)
         or bool(platforms - {jax.default_backend()})
         or any("torch" in mark.args for mark in item.iter_markers("needs"))
     )
@@ -93,8 +95,6 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("unforced") or item.callspec.params["case"][1] == "cpu"
     ]
     for item in items:
-        if isinstance(item, pytest.DoctestItem) and (modules := needs_of(item.dtest.docstring)):
-            item.add_marker(pytest.mark.needs(*modules))
         if _is_exhaustive(item):
             item.add_marker(pytest.mark.exhaustive)
 

@@ -13,9 +13,7 @@ import numpy as np
 import pytest
 import soundfile
 
-import jaxseq as js
 from examples import data_parallel, recommender, speaker_id, transcribe
-from tests.contracts import test_rules as rules
 from tests.reference import migration
 from tests.selection import needs_of
 
@@ -25,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```py" in page.read_text()
+    if re.search("```(python|pycon)", page.read_text())
 ]
 
 
@@ -57,13 +55,40 @@ def test_samples_run(page):
     assert len(run_samples(page)) > 2
 
 
-def test_the_worked_example_of_a_new_op_keeps_the_rules():
-    names = run_samples(ROOT / "docs/contributing.md")
-    rules.test_rule_1_derivatives_match_finite_differences(names["line"])
-    rules.test_rule_3_the_tail_is_inert_in_one_dimension(names["line"])
-    rules.test_rule_5_zero_sizes_are_ordinary(names["line"], [], 3)
-    rules.test_rule_7_invalid_input_is_never_hidden(names["line"])
-    assert names["roll"](js.from_list([[1, 2, 3], [4, 5]]), 1).tolist() == [[3, 1, 2], [5, 4]]
+def test_the_worked_example_of_a_new_op_can_be_followed(tmp_path):
+    """Makes its edits in a copy of the project, and runs the tests that it names."""
+    for name in ["jaxseq", "tests", "docs"]:
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
+    for name in ["conftest.py", "pyproject.toml"]:
+        shutil.copy(ROOT / name, tmp_path)
+    edits = re.findall(
+        r"```py\n# (\S+)\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S
+    )
+    (op_file, op), (init_file, export), (record_file, record) = edits
+    (tmp_path / op_file).write_text(op)
+
+    def insert(file, marker, text):
+        old = (tmp_path / file).read_text()
+        assert old.count(marker) == 1
+        (tmp_path / file).write_text(old.replace(marker, marker + text))
+
+    import_line, *_, name_line = export.splitlines(keepends=True)
+    insert(init_file, "from jaxseq import _pickles\n", import_line)
+    insert(init_file, "__all__ = [\n", name_line)
+    insert(record_file, "RECORDS = [\n", record)
+
+    def run(*args):
+        done = subprocess.run(
+            [sys.executable, "-m", *args], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run("tests.records.pages")
+    assert "| `roll(r, n)` |" in (tmp_path / "docs/api.md").read_text()
+    files = ["tests/contracts", "tests/test_docstrings.py"]
+    output = run("pytest", "-q", "-k", "(roll and not tpu and not gpu) or has_one_record", *files)
+    assert int(re.search(r"(\d+) passed", output)[1]) > 25
 
 
 def test_every_call_in_the_migration_tables_runs():
@@ -86,14 +111,6 @@ def test_migrated_calls_give_what_the_other_library_does(section):
         got, shape = jax.tree.flatten(migration.as_lists(eval(ours, names)))
         assert shape == jax.tree.structure(stored[theirs]), ours
         np.testing.assert_allclose(got, jax.tree.leaves(stored[theirs]), atol=1e-5, err_msg=ours)
-
-
-def test_every_public_name_has_an_example_and_is_in_the_reference():
-    index, reference = ((ROOT / f"docs/{name}.md").read_text() for name in ("api", "reference"))
-    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", index, re.MULTILINE))
-    assert sorted(re.findall(r"`(\w+)", first_cells)) == sorted(js.__all__)
-    assert sorted(re.findall(r"auto\w+:: (\w+)", reference)) == sorted(js.__all__)
-    assert [name for name in js.__all__ if ">>>" not in getattr(js, name).__doc__] == []
 
 
 def test_the_demo_reaches_95_percent_with_one_trace(capsys):

@@ -23,7 +23,7 @@ def concrete(x: Any) -> np.ndarray | None:
 
 
 def describe(x: Any) -> str:
-    """Names what arrived, for an error message."""
+    """Describes a value, for an error message."""
     if isinstance(x, jax.Array | np.ndarray):
         return f"an array of shape {x.shape} and dtype {x.dtype}"
     return f"a {type(x).__name__}"
@@ -97,13 +97,13 @@ def as_axis(axis: Any, ndim: int, name: str) -> int:
 
 
 def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
-    """Returns the one of `choices` that `value` spells, in any letter case."""
+    """Returns the one of `choices` that `value` names, ignoring case."""
     if not isinstance(value, str) or value.lower() not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value.lower()
 
 
-def fit(needed: int | None, given: Any, name: str, unit: str = "slots") -> int:
+def resolve_size(needed: int | None, given: Any, name: str, unit: str = "slots") -> int:
     """Returns the size option `name`: by default the `needed` size, which is None while traced."""
     if given is None:
         if needed is None:
@@ -116,7 +116,7 @@ def fit(needed: int | None, given: Any, name: str, unit: str = "slots") -> int:
 
 
 def per_level(capacity: Any, depth: int) -> list[Any]:
-    """Spells out a `capacity` option as one entry for each level, outermost first."""
+    """Expands a `capacity` option to one entry for each level, outermost first."""
     if capacity is None:
         return [None] * depth
     given = list(capacity) if isinstance(capacity, list | tuple) else [capacity]

@@ -1,4 +1,4 @@
-"""Turning what a caller passed into arrays, with nothing lost or wrapped on the way."""
+"""Converting a caller's arguments to arrays, without loss or wraparound."""
 
 import functools
 from collections.abc import Sequence
@@ -41,10 +41,10 @@ def as_array(x: Any, name: str) -> Array:
     if _holds_tracer(x, name):
         return jnp.asarray(x)
     array = as_numpy(x, name)
-    kept = cast_exactly(array, dtypes.canonical(array.dtype), name)
-    if kept is not array or type(x) is not np.ndarray:
-        check_rounding([*integers_among([x], kept), array], kept.dtype, name)
-    return _as_operand(kept.copy() if kept is array else kept)
+    narrowed = cast_exactly(array, dtypes.canonical(array.dtype), name)
+    if narrowed is not array or type(x) is not np.ndarray:
+        check_rounding([*integers_among([x], narrowed), array], narrowed.dtype, name)
+    return _as_operand(narrowed.copy() if narrowed is array else narrowed)
 
 
 def on_device(x: Array | np.ndarray) -> Array:
@@ -73,7 +73,7 @@ def as_indices(x: Any, name: str, ndim: int | None = None) -> Array:
     if array.dtype == bool:
         raise TypeError(
             f"{name} must hold integers, got booleans. To select by a mask write r[mask]; for the "
-            "places where it is true use nonzero."
+            "indices where it is true use nonzero."
         )
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}. Cast it to int32.")
@@ -103,8 +103,8 @@ def as_counts(x: Any, name: str, ndim: int | None = 1) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _constant(spelling: str, value: float, dtype: Any, name: str) -> np.ndarray:
-    """Cached, as it would dominate an eager call's checks. The spelling tells -0.0 from 0."""
+def _constant(text: str, value: float, dtype: Any, name: str) -> np.ndarray:
+    """Cached, as it would dominate an eager call's checks. `text` tells -0.0 from 0."""
     return cast_exactly(as_numpy(value, name), dtype, name)
 
 

@@ -29,14 +29,14 @@ def promote(*operands: Any) -> np.dtype:
         return np.dtype(jnp.result_type(*operands))
 
 
-def of_sum(dtype: np.dtype) -> np.dtype:
+def sum_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype of `jnp.sum` and `jnp.prod`."""
     if is_inexact(dtype):
         return dtype
     return canonical(np.uint64 if dtype.kind == "u" else np.int64)
 
 
-def of_mean(dtype: np.dtype) -> np.dtype:
+def mean_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype of `jnp.mean`."""
     if is_inexact(dtype):
         return dtype
@@ -47,6 +47,11 @@ def accumulator(dtype: Any) -> np.dtype:
     """float32 for half precision; any other dtype is its own accumulator."""
     dtype = np.dtype(dtype)
     return np.dtype(np.float32) if is_half(dtype) else dtype
+
+
+def double(dtype: Any) -> np.dtype:
+    """float64 or complex128, in which a sum of any length does not drift. Integers are kept."""
+    return np.result_type(dtype, np.float64) if is_inexact(dtype) else np.dtype(dtype)
 
 
 def is_half(dtype: Any) -> bool:
@@ -60,11 +65,11 @@ def widen(x: Array) -> Array:
 
 def as_float(x: Array) -> Array:
     """Casts to the float dtype in which a mean of `x` accumulates."""
-    return x.astype(accumulator(of_mean(x.dtype)))
+    return x.astype(accumulator(mean_dtype(x.dtype)))
 
 
 def missing(dtype: Any) -> np.ndarray:
-    """What a bad read gives, as in `jnp`'s fill mode: NaN, or an integer that is no valid index."""
+    """The fill value of `jnp`'s out-of-range reads: NaN, or an integer that is no valid index."""
     if is_inexact(dtype):
         return np.asarray(np.nan, dtype)
     lowest, highest = limits(dtype)
@@ -87,8 +92,8 @@ def saturate_to_int32(x: Array) -> Array:
     return jnp.clip(x, bounds[0], bounds[1]).astype(jnp.int32)
 
 
-def of_pooling(dtype: np.dtype, mode: str) -> np.dtype:
+def pool_dtype(dtype: np.dtype, mode: str) -> np.dtype:
     """The dtype of a reduction in one of the modes of `pool`."""
     if mode == "sum":
-        return of_sum(dtype)
-    return of_mean(dtype) if mode in ("mean", "sqrt") else dtype
+        return sum_dtype(dtype)
+    return mean_dtype(dtype) if mode in ("mean", "sqrt") else dtype

@@ -1,4 +1,4 @@
-"""Any library's host data as a NumPy array, with no mask or null dropped on the way."""
+"""Converting any library's host data to NumPy. Masks and nulls are refused, never dropped."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from jaxseq._base.checks import MAX_LEVELS, check_size, describe
 
 _MAX_DEPTH = MAX_LEVELS + 32  # Lists may hold the levels, and the trailing axes too.
 _NUMBERS = frozenset([bool, int, float])
-# How Arrow, Awkward, polars and pandas give up their data with the nulls still in it.
+# How Arrow, Awkward, polars and pandas export their data with the nulls preserved.
 _EXPORTS = ("as_py", "to_pylist", "to_list", "tolist", "rows")
 
 
@@ -30,18 +30,18 @@ def leaf_types(x: Any, name: str, depth: int = 0) -> set[type]:
     if not isinstance(x, list | tuple):
         return {type(x)}
     _check_depth(depth, name)
-    found = set(map(type, x))
-    if any(issubclass(kind, list | tuple) for kind in found):
+    kinds = set(map(type, x))
+    if any(issubclass(kind, list | tuple) for kind in kinds):
         return set().union(*(leaf_types(item, name, depth + 1) for item in x))
-    return found
+    return kinds
 
 
-def _leaves(x: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+def _leaves(x: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     if isinstance(x, list | tuple):
         for i, item in enumerate(x):
-            yield from _leaves(item, (*place, i))
+            yield from _leaves(item, (*path, i))
     else:
-        yield place, x
+        yield path, x
 
 
 def _is_null(x: Any) -> bool:
@@ -49,7 +49,7 @@ def _is_null(x: Any) -> bool:
 
 
 def is_null_list(x: Any) -> bool:
-    """Whether `x` is how some library spells a missing list. pandas also uses NaN."""
+    """Whether `x` is some library's marker of a missing list. pandas also uses NaN."""
     return _is_null(x) or (type(x) is float and x != x) or getattr(x, "is_valid", None) is False
 
 
@@ -80,14 +80,14 @@ def from_tensor(x: Any) -> Any:
     return tensor.numpy().copy()
 
 
-def _read(x: Any, name: str, depth: int = 0) -> Any:
+def _to_lists(x: Any, name: str, depth: int = 0) -> Any:
     """`x` as nested lists of numbers, numeric arrays and whatever else it holds, nulls included."""
     _check_depth(depth, name)
     if type(x) in _NUMBERS or isinstance(x, np.generic | str | bytes):
         return x
     if isinstance(x, list | tuple):
         plain = set(map(type, x)) <= _NUMBERS
-        return x if plain else [_read(item, name, depth + 1) for item in x]
+        return x if plain else [_to_lists(item, name, depth + 1) for item in x]
     refuse_masked(x, name)
     x = from_tensor(x)
     keys = () if isinstance(x, np.ndarray | jax.Array) else _EXPORTS
@@ -97,10 +97,10 @@ def _read(x: Any, name: str, depth: int = 0) -> Any:
     try:
         array = np.asarray(x)
     except ValueError:  # It is uneven, or has nulls.
-        return _read(export(), name, depth + 1) if export else x
+        return _to_lists(export(), name, depth + 1) if export else x
     if array.dtype == object:
         inner = export() if export else array.tolist()
-        return x if inner is x else _read(inner, name, depth + 1)
+        return x if inner is x else _to_lists(inner, name, depth + 1)
     if export and array.dtype.kind == "f" and np.isnan(array).any():  # They may have been nulls.
         listed = export()
         return listed if any(_is_null(leaf) for _, leaf in _leaves(listed)) else array
@@ -117,14 +117,14 @@ def as_numpy(x: Any, name: str, whole: str = "") -> np.ndarray:
         array = x
     else:
         leaf_types(x, full)
-        array = _from_lists(x, _read(x, full), full, f" of {name}" * bool(whole), whole or name)
+        array = _from_lists(x, _to_lists(x, full), full, f" of {name}" * bool(whole), whole or name)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if not dtypes.is_numeric(array.dtype):
-        found = "text" if array.dtype.kind in "SUT" else f"dtype {array.dtype}"
+        content = "text" if array.dtype.kind in "SUT" else f"dtype {array.dtype}"
         raise TypeError(
             f"{full} must hold booleans or numbers of at most 64 bits, got {describe(x)} with "
-            f"{found}. Encode it as numbers, or leave it out."
+            f"{content}. Encode it as numbers, or leave it out."
         )
     for size in array.shape:
         check_size(size, f"An axis of {full}")
@@ -135,7 +135,7 @@ class UnevenError(TypeError):
     """Lists that differ in length where an array is needed."""
 
 
-def _from_lists(x: Any, lists: Any, name: str, within: str, whole: str) -> np.ndarray:
+def _from_lists(x: Any, lists: Any, name: str, suffix: str, whole: str) -> np.ndarray:
     uneven = None
     try:
         array = np.asarray(lists)
@@ -143,25 +143,25 @@ def _from_lists(x: Any, lists: Any, name: str, within: str, whole: str) -> np.nd
             return array
     except ValueError as error:
         uneven = error
-    if nulls := [place for place, leaf in _leaves(lists) if _is_null(leaf)]:
-        refuse_nulls(whole, len(nulls), f"element {nulls[0][0]}{within}" if nulls[0] else "it")
+    if nulls := [path for path, leaf in _leaves(lists) if _is_null(leaf)]:
+        refuse_nulls(whole, len(nulls), f"element {nulls[0][0]}{suffix}" if nulls[0] else "it")
     if uneven:
         raise UnevenError(f"{name} must be a rectangular array, got {describe(x)} that is not.")
     return array
 
 
 def has_dtype(x: Any) -> bool:
-    """Whether even an empty `x` tells what it would hold."""
+    """Whether `x` has a dtype even when it is empty."""
     return hasattr(x, "dtype") and str(x.dtype).lower() not in ("object", "null")
 
 
-def integers_among(xs: Sequence[Any], kept: np.ndarray) -> list[np.ndarray]:
-    """The integers in the lists `xs`, which NumPy made floats, if `kept` may have rounded any."""
-    if not dtypes.is_inexact(kept.dtype):
+def integers_among(xs: Sequence[Any], converted: np.ndarray) -> list[np.ndarray]:
+    """The integers in the lists `xs`, if their conversion to floats may have rounded any."""
+    if not dtypes.is_inexact(converted.dtype):
         return []
-    exact = 2.0 ** (jnp.finfo(kept.dtype).nmant + 1)  # type: ignore[no-untyped-call]  # ml_dtypes.
+    exact = 2.0 ** (jnp.finfo(converted.dtype).nmant + 1)  # type: ignore[no-untyped-call]  # ml_dtypes.
     lists = [x for x in xs if isinstance(x, list | tuple)]
-    if not lists or not (np.abs(kept) >= exact).any():
+    if not lists or not (np.abs(converted) >= exact).any():
         return []
-    found = (x for _, x in _leaves(lists) if isinstance(x, int | np.integer))
-    return [np.array([x for x in found if abs(int(x)) < 2**63], np.int64)]
+    integers = (x for _, x in _leaves(lists) if isinstance(x, int | np.integer))
+    return [np.array([x for x in integers if abs(int(x)) < 2**63], np.int64)]

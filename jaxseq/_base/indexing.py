@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._base.linear import opaque
-from jaxseq._base.transforms import Tree, vary_like
+from jaxseq._base.tracing.linear import opaque
+from jaxseq._base.tracing.transforms import Tree, vary_like
 
 Index = TypeVar("Index", Array, np.ndarray)
 
@@ -38,7 +38,7 @@ def row_size(tree: Any) -> int:
     return sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(tree))
 
 
-def per_row(x: Index, ndim: int) -> Index:
+def unsqueeze_to(x: Index, ndim: int) -> Index:
     """Appends unit axes to `x`, so that it lines up with the leading axes of an `ndim` array."""
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))
 
@@ -46,11 +46,11 @@ def per_row(x: Index, ndim: int) -> Index:
 def where_rows(keep: Array, x: Array, other: Any = 0) -> Array:
     """Selects `x` where `keep`, which covers its leading axes, and `other` elsewhere."""
     other = other.astype(x.dtype) if isinstance(other, Array) else np.asarray(other, x.dtype)
-    return jnp.where(per_row(keep, x.ndim), x, other)
+    return jnp.where(unsqueeze_to(keep, x.ndim), x, other)
 
 
-def mapped_like(x: Array, rows: Array) -> Array:
-    """`x`, which `vmap` now maps wherever it maps the `[N]` array `rows`. XLA drops this.
+def batched_like(x: Array, rows: Array) -> Array:
+    """`x`, batched by every `vmap` that batches the `[N]` array `rows`. XLA removes this.
 
     JAX cannot gather from an unmapped array by indices that are mapped over an explicit mesh axis.
     """
@@ -63,13 +63,13 @@ def pad_rows(x: Array, before: int = 0, after: int = 0, value: Any = 0) -> Array
     return lax.pad(x, np.asarray(value, x.dtype), edges)
 
 
-def in_blocks(x: Array, width: int) -> Array:
+def to_blocks(x: Array, width: int) -> Array:
     """`[M * width, ...]` as `[M, width, ...]`."""
     return x.reshape(len(x) // width, width, *x.shape[1:])
 
 
 def from_blocks(x: Array) -> Array:
-    """Joins the two leading axes."""
+    """Merges the two leading axes."""
     return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
 
@@ -86,24 +86,24 @@ def take_rows(tree: Tree, index: Array) -> Tree:
     return cast(Tree, jax.tree.map(lambda x: _take(x, index), tree))
 
 
-def rows_at(x: Array, first: Array | int, count: int) -> Array:
-    """`x[first : first + count]`, moved back to fit where it would run past the end."""
+def slice_rows(x: Array, first: Array | int, count: int) -> Array:
+    """`x[first : first + count]`, with `first` clamped so that the slice fits."""
     return lax.dynamic_slice_in_dim(x, first, count, allow_negative_indices=False)
 
 
-def paste_rows(x: Array, rows: Array, first: Array | int) -> Array:
-    """`x` with `rows` where `rows_at` would read them."""
+def set_rows(x: Array, rows: Array, first: Array | int) -> Array:
+    """`x` with `rows` where `slice_rows` would read them."""
     return lax.dynamic_update_slice_in_dim(x, rows, first, 0, allow_negative_indices=False)
 
 
-def row_at(x: Array, index: Array) -> Array:
+def get_row(x: Array, index: Array) -> Array:
     """Returns `x[index]` for one index, as a slice. Out of range it is unspecified."""
     index = lax.clamp(np.int32(0), index, np.int32(len(x) - 1))
-    return rows_at(x, index, 1).squeeze(0)
+    return slice_rows(x, index, 1).squeeze(0)
 
 
 def select_row(x: Array, index: Array) -> Array:
-    """`x[index]` of a short array, with no gather. Not for bool."""
+    """`x[index]` of a short array, by a one-hot sum and so with no gather. Not for bool."""
     return where_rows(iota(len(x)) == index, x).sum(0, x.dtype)
 
 
@@ -137,25 +137,25 @@ def put_rows(
     return opaque(_scatter(how, ordered, unique), x, rows, *jax.tree.leaves(index))
 
 
-def within(index: Index, stop: int | Index) -> Index:
+def in_range(index: Index, stop: int | Index) -> Index:
     return (index >= 0) & (index < stop)
 
 
-def any_set(flags: Array) -> Array:
+def any_true(flags: Array) -> Array:
     """`jnp.any` of a vector. On CPU a reduction of booleans takes 0.25 s to compile."""
     return flags.astype(jnp.float32).sum() > 0
 
 
-def fold(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
-    """Combines `terms` pairwise. XLA fuses this with its inputs, which a `reduce` would store."""
+def reduce_pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
+    """Reduces `terms` as a binary tree. Unlike a `reduce`, this fuses with its inputs."""
     if len(terms) == 1:
         return terms[0]
     half = len(terms) // 2
-    return combine(fold(combine, terms[:half]), fold(combine, terms[half:]))
+    return combine(reduce_pairwise(combine, terms[:half]), reduce_pairwise(combine, terms[half:]))
 
 
-def each_feature(fn: Callable[[Array], Array], keys: Array) -> Array:
+def vmap_features(fn: Callable[[Array], Array], keys: Array) -> Array:
     """Applies a function of one `[N]` column to every column of `[N, ...]`."""
     if keys.ndim == 1:
         return fn(keys)
-    return jax.vmap(lambda column: each_feature(fn, column), 1, 1)(keys)
+    return jax.vmap(lambda column: vmap_features(fn, column), 1, 1)(keys)

@@ -1,4 +1,4 @@
-"""Casting host data to a dtype that JAX keeps, with nothing that matters lost on the way."""
+"""Casting host data to a dtype that JAX supports, and refusing casts that lose information."""
 
 import inspect
 import warnings
@@ -25,10 +25,10 @@ def warn(message: str) -> None:
 
 def as_dtype(dtype: Any) -> np.dtype:
     """The dtype that a caller asked for, or with a warning the one that JAX gives instead."""
-    kept = dtypes.canonical(dtype)
-    if kept != np.dtype(dtype) and not any(dtype is kind for kind in (int, float, complex)):
-        warn(f"dtype {np.dtype(dtype)} needs jax_enable_x64, which is off. Using {kept} instead.")
-    return kept
+    result = dtypes.canonical(dtype)
+    if result != np.dtype(dtype) and not any(dtype is kind for kind in (int, float, complex)):
+        warn(f"dtype {np.dtype(dtype)} needs jax_enable_x64, which is off. Using {result} instead.")
+    return result
 
 
 def cast_exactly(array: np.ndarray, dtype: Any, name: str) -> np.ndarray:
@@ -62,10 +62,10 @@ def _rounded_integer(integers: np.ndarray, dtype: np.dtype) -> str:
 
 
 def _changed_gap(floats: np.ndarray, dtype: np.dtype) -> str:
-    """Looks for times and ids, whose differences matter, among the large values.
+    """Describes a difference between large values that the cast changes, as in timestamps or ids.
 
     Any large sample of floats has a few that are close. So a rare changed gap counts only where
-    all values lie together, as the readings of a clock do, or are whole, as ids are.
+    all values are clustered, as timestamps are, or are integers, as ids are.
     """
     is_large = (floats >= _LARGE) | (floats <= -_LARGE)
     if np.count_nonzero(is_large) < 2:
@@ -75,22 +75,22 @@ def _changed_gap(floats: np.ndarray, dtype: np.dtype) -> str:
     if len(distinct := np.unique(by_rows)) < 2:
         return ""
     largest = np.abs(distinct).max()
-    are_close = distinct[-1] - distinct[0] <= largest * 0.75
-    all_count = are_close or (largest < 2.0**53 and not (distinct % 1).any())
+    are_clustered = distinct[-1] - distinct[0] <= largest * 0.75
+    is_strict = are_clustered or (largest < 2.0**53 and not (distinct % 1).any())
 
     def gaps(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.diff(x), np.diff(x.astype(dtype).astype(np.float64))
 
-    for neighbours in (by_rows, by_columns):
-        before, after = gaps(neighbours)
+    for ordered in (by_rows, by_columns):
+        before, after = gaps(ordered)
         changed = np.abs(after - before) > _GAP_ERROR * np.abs(before)
-        if changed.mean() > (0 if all_count else _CHANCE):
+        if changed.mean() > (0 if is_strict else _CHANCE):
             at = changed.argmax()
             return (
-                f"{neighbours[at]} and {neighbours[at + 1]}, whose gap of {abs(before[at]):g} is "
+                f"{ordered[at]} and {ordered[at + 1]}, whose gap of {abs(before[at]):g} is "
                 f"{abs(after[at]):g} in {dtype}"
             )
-    if all_count and (merged := gaps(distinct)[1] == 0).any():
+    if is_strict and (merged := gaps(distinct)[1] == 0).any():
         at = merged.argmax()
         return f"{distinct[at]} and {distinct[at + 1]}, which are one number in {dtype}"
     return ""
@@ -104,8 +104,8 @@ def check_rounding(parts: Iterable[np.ndarray], dtype: np.dtype, name: str) -> N
     losses = [_rounded_integer(part, dtype) for part in changing if part.dtype.kind in "iu"]
     doubles = [np.atleast_1d(part) for part in changing if part.dtype == np.float64]
     if doubles and jnp.issubdtype(dtype, jnp.floating):
-        whole = np.concatenate(doubles) if len(doubles) > 1 else doubles[0]
-        losses.append(_changed_gap(whole, dtype))
+        joined = np.concatenate(doubles) if len(doubles) > 1 else doubles[0]
+        losses.append(_changed_gap(joined, dtype))
     if loss := next(filter(None, losses), None):
         raise ValueError(
             f"{name} holds {loss}. Subtract an origin first, keep times and ids as integers, or "

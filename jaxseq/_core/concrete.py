@@ -1,10 +1,10 @@
-"""Reading a batch on the host, as far as it is concrete, to check it."""
+"""Reading a batch on the host, where it is concrete, to check it."""
 
 import numpy as np
 from jax import Array
 
 from jaxseq._base import checks
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets.offset_math import Levels
 
 
 def host_lengths(levels: Levels) -> np.ndarray | None:

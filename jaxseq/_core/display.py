@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxseq._base import coerce
 from jaxseq._core.levels import validate
-from jaxseq._kernels import offsets
+from jaxseq._kernels.offsets import offset_math
 
 _EDGE = 3  # Items kept at each end of a long list.
 _HTML_EDGE = 6
@@ -29,12 +29,14 @@ def _on_host(values: Any, levels: Sequence[Any]) -> tuple[np.ndarray, list[np.nd
     if not all(isinstance(x, jax.Array | np.ndarray) and x.ndim for x in leaves):
         return None
     try:
-        flat, *cuts = (np.asarray(x) for x in leaves)
-        for level, capacity in zip(cuts, offsets.capacities(cuts, len(flat)), strict=True):
+        flat, *host_levels = (np.asarray(x) for x in leaves)
+        for level, capacity in zip(
+            host_levels, offset_math.capacities(host_levels, len(flat)), strict=True
+        ):
             validate(np.asarray(coerce.as_indices(level, "", ndim=1)), capacity, "")
     except (TypeError, ValueError, IndexError, RuntimeError):
         return None
-    return flat, cuts
+    return flat, host_levels
 
 
 def _abbreviate(
@@ -83,14 +85,18 @@ def as_text(values: Any, levels: Sequence[Any]) -> str:
     host = _on_host(values, levels)
     if host is None:
         return _fields(values, levels)
-    flat, cuts = host
+    flat, host_levels = host
     rows = _abbreviate(
-        0, len(cuts[0]) - 1, _EDGE, lambda i: _bracket(_items(flat, cuts, i, _EDGE)), "..."
+        0,
+        len(host_levels[0]) - 1,
+        _EDGE,
+        lambda i: _bracket(_items(flat, host_levels, i, _EDGE)),
+        "...",
     )
-    capacities = offsets.capacities(cuts, len(flat))
-    details = f"dtype={flat.dtype}, capacity={capacities if len(cuts) > 1 else len(flat)}"
+    capacities = offset_math.capacities(host_levels, len(flat))
+    details = f"dtype={flat.dtype}, capacity={capacities if len(host_levels) > 1 else len(flat)}"
     if "..." in rows:
-        details = f"len={len(cuts[0]) - 1}, {details}"
+        details = f"len={len(host_levels[0]) - 1}, {details}"
     separator = ", " if len(", ".join(rows)) <= _LINE else ",\n        "
     return f"Ragged([{separator.join(rows)}], {details})"
 
@@ -99,7 +105,7 @@ def as_html(values: Any, levels: Sequence[Any]) -> str:
     host = _on_host(values, levels)
     if host is None:
         return f"<pre>{html.escape(_fields(values, levels))}</pre>"
-    flat, cuts = host
+    flat, host_levels = host
 
     def table_row(index: Any, length: Any, content: str) -> str:
         labels = "".join(f'<td style="{_CELL};opacity:.7">{x}</td>' for x in (index, length))
@@ -107,19 +113,21 @@ def as_html(values: Any, levels: Sequence[Any]) -> str:
         return f'<tr style="background:none">{labels}{cell}</tr>'
 
     def sequence(i: int) -> str:
-        items = _items(flat, cuts, i, _HTML_EDGE if flat.ndim == 1 and len(cuts) == 1 else 2)
+        items = _items(
+            flat, host_levels, i, _HTML_EDGE if flat.ndim == 1 and len(host_levels) == 1 else 2
+        )
         chips = (
             " &hellip; " if x == "..." else f'<span style="{_CHIP}">{html.escape(x)}</span>'
             for x in items
         )
-        return table_row(i, cuts[0][i + 1] - cuts[0][i], "".join(chips))
+        return table_row(i, host_levels[0][i + 1] - host_levels[0][i], "".join(chips))
 
-    batch = len(cuts[0]) - 1
+    batch = len(host_levels[0]) - 1
     filled = batch
-    for level in cuts:
+    for level in host_levels:
         filled = int(level[filled])
     share = filled / len(flat) if len(flat) else 0
-    nesting = f" in {len(cuts)} levels" if len(cuts) > 1 else ""
+    nesting = f" in {len(host_levels)} levels" if len(host_levels) > 1 else ""
     element = html.escape(f"{flat.dtype}{list(flat.shape[1:]) or ''}")
     bar = (
         '<span style="display:inline-block;width:80px;height:8px;border:1px solid;margin:0 6px">'

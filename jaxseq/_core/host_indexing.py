@@ -1,4 +1,4 @@
-"""Whole sequences of a concrete batch, cut on the host, where new lengths compile nothing."""
+"""Selecting whole sequences of a concrete batch on the host, where nothing is compiled."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from jax import Array
 from jax.core import Tracer
 
 from jaxseq._base import checks, coerce
-from jaxseq._kernels.gather_scatter import gather
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._kernels.scatter.gather_scatter import gather
 
 
 def offsets_on_host(offsets: Array, action: str = "Indexing", fix: str = "") -> np.ndarray:
@@ -26,8 +26,8 @@ def offsets_on_host(offsets: Array, action: str = "Indexing", fix: str = "") -> 
 def locate(
     levels: Sequence[np.ndarray], index: slice | np.ndarray
 ) -> tuple[slice | np.ndarray, list[np.ndarray]]:
-    """The innermost slots of the outermost sequences `index`, and the offsets that cut those."""
-    chosen = []
+    """The innermost slots of the outermost sequences `index`, and their new offsets."""
+    new_levels = []
     for level in levels:
         starts, ends = level[:-1][index], level[1:][index]
         offsets = np.concatenate([[0], np.cumsum(ends - starts)])
@@ -36,23 +36,23 @@ def locate(
             index = slice(int(starts[0]), int(ends[-1]))
         else:
             index = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], ends - starts)
-        chosen.append(offsets.astype(np.int32))
-    return index, chosen
+        new_levels.append(offsets.astype(np.int32))
+    return index, new_levels
 
 
 def select(values: Array, levels: Levels, index: slice | np.ndarray) -> tuple[Array, Levels]:
     """The sequences `index` of the outermost level, or without levels the rows `index`."""
     slots, offsets = locate(list(map(offsets_on_host, levels)), index)
-    chosen = list(map(coerce.on_device, offsets))
+    new_levels = list(map(coerce.on_device, offsets))
     if not isinstance(values, Tracer):
-        return coerce.on_device(np.asarray(values)[slots]), chosen
+        return coerce.on_device(np.asarray(values)[slots]), new_levels
     if isinstance(slots, slice):
-        return values[slots], chosen
-    return gather(values, jnp.asarray(slots, np.int32)), chosen
+        return values[slots], new_levels
+    return gather(values, jnp.asarray(slots, np.int32)), new_levels
 
 
 def trimmed(values: Array, levels: Levels, op: str) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A copy of the flat values and the offsets of each level, with every tail cut off."""
+    """A copy of the flat values and the offsets of each level, with every tail removed."""
 
     def on_host(leaf: Array) -> np.ndarray:
         if (array := checks.concrete(leaf)) is None:
@@ -61,15 +61,15 @@ def trimmed(values: Array, levels: Levels, op: str) -> tuple[np.ndarray, list[np
             )
         return array
 
-    cut, count = [], len(levels[0]) - 1
+    host_levels, count = [], len(levels[0]) - 1
     for offsets in map(on_host, levels):
-        cut.append(offsets[: count + 1].copy())
+        host_levels.append(offsets[: count + 1].copy())
         count = offsets[count]
-    return np.array(on_host(values)[:count]), cut
+    return np.array(on_host(values)[:count]), host_levels
 
 
 def as_lists(items: Any, levels: Sequence[np.ndarray]) -> list[Any]:
-    """Cuts flat items into nested lists."""
+    """Splits flat items into nested lists."""
     for offsets in reversed(levels):
         items = [items[start:end] for start, end in itertools.pairwise(offsets.tolist())]
     return list(items)

@@ -1,4 +1,4 @@
-"""Checks on the offsets of a batch, which has been taken apart into values and levels."""
+"""Checks on the offsets of an unpacked batch."""
 
 import operator
 from typing import Any
@@ -9,12 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce
-from jaxseq._base.indexing import any_set
-from jaxseq._base.transforms import jit
+from jaxseq._base.indexing import any_true
+from jaxseq._base.tracing.transforms import jit
 from jaxseq._core.concrete import is_empty
-from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import validity
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets.offset_math import Levels
 
 
 def validate(offsets: np.ndarray, capacity: int, name: str) -> None:
@@ -30,9 +29,9 @@ def validate(offsets: np.ndarray, capacity: int, name: str) -> None:
             "offset; to split a batch over devices, give each shard its own offsets "
             "(batches(..., num_shards=))."
         )
-    falls = offsets[1:] < offsets[:-1]
-    if np.count_nonzero(falls):
-        at = int(falls.argmax())
+    decreases = offsets[1:] < offsets[:-1]
+    if np.count_nonzero(decreases):
+        at = int(decreases.argmax())
         raise ValueError(
             f"{name} must never decrease, but go from {offsets[at]} to {offsets[at + 1]} at index "
             f"{at + 1}. If these are lengths, use from_lengths."
@@ -47,9 +46,9 @@ def refuse_stacked(offsets: Any, name: str) -> None:
         )
 
 
-@jit(1)
+@jit("capacity")
 def _invalidate_unless_valid(offsets: Array, capacity: int) -> Array:
-    return validity.invalidate(offsets, capacity, bad=~validity.is_valid(offsets, capacity))
+    return validity.invalidate(offsets, capacity, bad_batch=~validity.is_valid(offsets, capacity))
 
 
 def as_new_offsets(offsets: Array, capacity: int) -> Array:
@@ -71,16 +70,18 @@ def as_level(offsets: Any, values: Array, name: str) -> Array:
         )
     if isinstance(level, jax.Array) and any(jax.typeof(level).sharding.spec):
         raise ValueError(
-            f"{name}.offsets are split over a mesh axis, which cuts them at the wrong places. Give "
+            f"{name}.offsets are sharded over a mesh axis, which splits sequences. Give "
             "each shard its own offsets: batches(..., num_shards=) with shard_map(jax.vmap(f))."
         )
     return level
 
 
-@jit(2)
+@jit("capacity")
 def _invalidate_unless_equal(offsets: Array, other: Array, capacity: int) -> Array:
     differs = offsets != other
-    return validity.invalidate(offsets, capacity, differs[:-1] | differs[1:], bad=any_set(differs))
+    return validity.invalidate(
+        offsets, capacity, differs[:-1] | differs[1:], bad_batch=any_true(differs)
+    )
 
 
 def common_levels(
@@ -98,31 +99,31 @@ def common_levels(
             "lengths are equal, give one the sizes of the other with resize."
         )
     levels, limits = [], offset_math.capacities(first, capacities[0])
-    for mine, theirs, capacity in zip(first, second, limits, strict=True):
-        if mine is not theirs:
-            a, b = checks.concrete(mine), checks.concrete(theirs)
+    for offsets, other, capacity in zip(first, second, limits, strict=True):
+        if offsets is not other:
+            a, b = checks.concrete(offsets), checks.concrete(other)
             if a is None or b is None:
-                mine = _invalidate_unless_equal(mine, theirs, capacity)
+                offsets = _invalidate_unless_equal(offsets, other, capacity)
             elif (a != b).any():
                 at = int((a != b).argmax())
                 raise ValueError(
                     f"{names} must have equal offsets, but offset {at} is {a[at]} in one and "
                     f"{b[at]} in the other. Build one from the other with with_values."
                 )
-        levels.append(mine)
+        levels.append(offsets)
     return tuple(levels)
 
 
 def as_mask(
-    slots: int, levels: Levels, flags: Array, theirs: Levels, name: str, mask: str
+    slots: int, levels: Levels, flags: Array, other_levels: Levels, name: str, mask: str
 ) -> tuple[Array, Levels, int]:
-    """Checks a mask, of `flags` and `theirs`, for a batch of `slots` that may be deeper than it.
+    """Checks a mask with values `flags`, for a batch of `slots` that may be nested deeper.
 
-    Returns the flags, the levels of the batch, and the one that the mask has a flag for.
+    Returns the flags, the levels of the batch, and the level that the mask applies to.
     """
-    at = min(len(theirs), len(levels)) - 1
+    at = min(len(other_levels), len(levels)) - 1
     capacity = offset_math.capacities(levels, slots)[at]
-    if flags.dtype != bool and is_empty(flags, theirs):
+    if flags.dtype != bool and is_empty(flags, other_levels):
         flags = jnp.zeros_like(flags, bool)
     if flags.dtype != bool:
         raise TypeError(
@@ -133,5 +134,7 @@ def as_mask(
         raise ValueError(
             f"{mask} must have one bool for each of the {capacity} slots, got shape {flags.shape}."
         )
-    shared = common_levels(levels[: at + 1], theirs, (capacity, capacity), f"{name} and {mask}")
+    shared = common_levels(
+        levels[: at + 1], other_levels, (capacity, capacity), f"{name} and {mask}"
+    )
     return flags, (*shared, *levels[at + 1 :]), at

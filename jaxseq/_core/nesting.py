@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxseq._base.indexing import row_count, where_rows
 from jaxseq._core.ragged import Ragged, nest, nest_each
-from jaxseq._kernels import offsets, validity
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets.offset_math import Levels
 
 
 def _compile(run: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,7 +27,7 @@ def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged[Any]]:
     """For a kernel that returns `[N, ...]` arrays: they get the offsets of the input."""
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
-        result = kernel(values, offsets.innermost(levels), *args, **static)
+        result = kernel(values, offset_math.innermost(levels), *args, **static)
         return validity.mark_slots(result, levels)
 
     compiled = _compile(run, kernel)
@@ -43,13 +43,16 @@ def per_sequence(kernel: Callable[..., Array]) -> Callable[..., Any]:
     """For a kernel that returns `[B, ...]`: the result is one level less deep than the input."""
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
-        inner, capacity = offsets.innermost(levels), row_count(values)
+        inner, capacity = offset_math.innermost(levels), row_count(values)
         result = validity.mark_unreadable(kernel(values, inner, *args, **static), inner, capacity)
         if len(levels) == 1:
             return result
-        result = where_rows(offsets.innermost_in_use(levels), result)
-        bad = ~validity.is_valid(levels[-1], capacity)
-        return nest(result, (*levels[:-2], validity.invalidate(levels[-2], len(result), bad=bad)))
+        result = where_rows(offset_math.innermost_in_use(levels), result)
+        bad_batch = ~validity.is_valid(levels[-1], capacity)
+        return nest(
+            result,
+            (*levels[:-2], validity.invalidate(levels[-2], len(result), bad_batch=bad_batch)),
+        )
 
     return _compile(run, kernel)
 
@@ -58,9 +61,11 @@ def resizing(kernel: Callable[..., tuple[Any, Array]]) -> Callable[..., Ragged[A
     """For a kernel that returns new `(values, offsets)` for the same sequences."""
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
-        result, cuts = kernel(values, offsets.innermost(levels), *args, **static)
-        cuts = validity.inherit(cuts, row_count(result), levels[-1], row_count(values))
-        levels = (*levels[:-1], cuts)
+        result, new_offsets = kernel(values, offset_math.innermost(levels), *args, **static)
+        new_offsets = validity.inherit(
+            new_offsets, row_count(result), levels[-1], row_count(values)
+        )
+        levels = (*levels[:-1], new_offsets)
         return nest_each(validity.mark_slots(result, levels), levels)
 
     return _compile(run, kernel)

@@ -14,8 +14,8 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._core import slotwise
-from jaxseq._kernels import order
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._kernels.sort import order
 
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
@@ -35,12 +35,12 @@ def _power(exponent: int) -> Callable[[Array], Array]:
 
 
 @functools.cache
-def _constant(answer: bool) -> Callable[[Array], Array]:
-    return lambda x: jnp.full(x.shape, answer)
+def _constant(result: bool) -> Callable[[Array], Array]:
+    return lambda x: jnp.full(x.shape, result)
 
 
 @functools.cache
-def _exactly(compare: Callable[[Array, int], Array]) -> Callable[[Array, Array], Array]:
+def _exact_comparison(compare: Callable[[Array, int], Array]) -> Callable[[Array, Array], Array]:
     return lambda a, b: compare(order.difference(a, b), 0)
 
 
@@ -70,14 +70,14 @@ def check_rows(op: Any, operands: Sequence[Any], ragged: tuple[bool, ...]) -> No
         )
 
 
-def as_operand(x: Any, beside: np.dtype, name: str) -> Any:
-    """Checks an operand without slots, which meets values of the dtype `beside`."""
-    if type(x) is int and dtypes.is_inexact(beside):
+def as_operand(x: Any, other_dtype: np.dtype, name: str) -> Any:
+    """Checks an operand without slots, which is combined with values of `other_dtype`."""
+    if type(x) is int and dtypes.is_inexact(other_dtype):
         return float(x)
     if type(x) is int:
-        dtype = dtypes.canonical(int) if beside.kind == "b" else beside
+        dtype = dtypes.canonical(int) if other_dtype.kind == "b" else other_dtype
         exact = narrowing.cast_exactly(host_arrays.as_numpy(x, name), dtype, name)
-        return x if beside.kind == "b" else exact
+        return x if other_dtype.kind == "b" else exact
     # Python scalars stay weakly typed.
     return x if type(x) in (bool, float, complex) else coerce.as_array(x, name)
 
@@ -99,13 +99,13 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels
                 dtypes.canonical(int) if values.dtype == bool else values.dtype
             )
             if not low <= other <= high:  # One answer for all values.
-                answer = _constant(op(other, 0) if at == 0 else op(0, other))
-                return slotwise.elementwise(answer, (True,), [values], levels)
-        beside = np.dtype(float) if op is operator.truediv else values.dtype
-        operands[at] = as_operand(other, beside, "The operand")
+                result = _constant(op(other, 0) if at == 0 else op(0, other))
+                return slotwise.elementwise(result, (True,), [values], levels)
+        other_dtype = np.dtype(float) if op is operator.truediv else values.dtype
+        operands[at] = as_operand(other, other_dtype, "The operand")
     check_rows(op, operands, ragged)
     if op is operator.matmul:
         return slotwise.matmul(ragged, operands, levels)
     if op in _COMPARISONS and order.is_mixed(*map(jnp.result_type, operands)):
-        op = _exactly(op)
+        op = _exact_comparison(op)
     return slotwise.elementwise(op, ragged, operands, levels)

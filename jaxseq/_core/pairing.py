@@ -1,35 +1,35 @@
-"""Two batches whose sequences meet one by one, though their lengths differ."""
+"""Checks on two batches whose sequences pair up, though their lengths differ."""
 
 from jax import Array
 
 from jaxseq._base import checks
-from jaxseq._base.transforms import jit
+from jaxseq._base.tracing.transforms import jit
 from jaxseq._core.levels import common_levels
-from jaxseq._kernels import validity
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets import validity
+from jaxseq._kernels.offsets.offset_math import Levels
 
-_inherit = jit(1, 3)(validity.inherit)
+_inherit = jit("capacity", "source_capacity")(validity.inherit)
 
 
 def check_same_batch(offsets: Array, other: Array, names: str) -> None:
     if len(offsets) != len(other):
         raise ValueError(
             f"{names} must hold the same number of sequences, got {len(offsets) - 1} and "
-            f"{len(other) - 1}. Sequence i of one meets sequence i of the other: line them up "
+            f"{len(other) - 1}. Sequence i of one pairs with sequence i of the other: align them "
             "with take."
         )
 
 
-def paired_levels(levels: Levels, theirs: Levels, name: str, their_name: str) -> Levels:
+def paired_levels(levels: Levels, other_levels: Levels, name: str, other_name: str) -> Levels:
     """Checks that the innermost sequences of two batches pair up. Returns the first's levels."""
-    batches = len(levels[-1]) - 1, len(theirs[-1]) - 1
-    if len(levels) != len(theirs) or batches[0] != batches[1]:
+    batches = len(levels[-1]) - 1, len(other_levels[-1]) - 1
+    if len(levels) != len(other_levels) or batches[0] != batches[1]:
         raise ValueError(
-            f"{name} must have a sequence for each one of {their_name}: got {batches[0]} sequences "
-            f"in {len(levels)} levels for {batches[1]} in {len(theirs)}."
+            f"{name} must have a sequence for each one of {other_name}: got {batches[0]} sequences "
+            f"in {len(levels)} levels for {batches[1]} in {len(other_levels)}."
         )
-    names = f"The outer levels of {name} and {their_name}"
-    return (*common_levels(levels[:-1], theirs[:-1], batches, names), levels[-1])
+    names = f"The outer levels of {name} and {other_name}"
+    return (*common_levels(levels[:-1], other_levels[:-1], batches, names), levels[-1])
 
 
 def result_offsets(

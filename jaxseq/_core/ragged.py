@@ -27,12 +27,11 @@ from jax.typing import DTypeLike
 
 from jaxseq._base import checks, coerce, narrowing
 from jaxseq._base.coerce import Values
-from jaxseq._base.transforms import PyTree, jit
+from jaxseq._base.tracing.transforms import PyTree, jit, profiled
 from jaxseq._core import display, host_indexing, operators, slotwise, subscripts
 from jaxseq._core import levels as level_checks
-from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import validity
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets.offset_math import Levels
 
 # The type of `values`: an array, or for nested data a `Ragged`. Python 3.11 has no defaults for
 # type variables, but every type checker brings the module that does.
@@ -46,11 +45,12 @@ W = TypeVar("W", bound="Array | Ragged[Any]")
 _KeepsLevels: TypeAlias = "slice | tuple[slice, ...] | Ragged[Any] | list[int] | np.ndarray | Array"
 
 _lengths = jit()(offset_math.lengths)
-_used = jit(1)(offset_math.used)
-_positions = jit(1)(offset_math.positions)
+_used = jit("capacity")(offset_math.in_use)
+_positions = jit("capacity")(offset_math.positions)
 
 
 def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged[V], Any], Ragged[V]]:
+    @profiled(f"Ragged.{op.__name__}")
     def method(self: Ragged[V], other: Any) -> Any:
         if not isinstance(other, Ragged) and not operators.is_operand(other):
             return NotImplemented
@@ -60,7 +60,7 @@ def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged[V], Any], Ragg
 
 
 def _unary(op: Any) -> Callable[[Ragged[V]], Ragged[V]]:
-    return lambda self: _operate(op, self)
+    return profiled(f"Ragged.{op.__name__}")(lambda self: _operate(op, self))
 
 
 class Ragged(Generic[V]):
@@ -72,7 +72,7 @@ class Ragged(Generic[V]):
 
     Arithmetic, comparisons, bitwise operators and `@` work slot by slot, with a scalar, an array
     that matches the trailing axes, or a `Ragged` of equal offsets. In `r / r.lengths` the lengths
-    meet the last axis, and not the sequences: for one value per sequence write
+    broadcast along the last axis, not the sequences: for one value per sequence write
     `r / broadcast(r.lengths, r)`.
 
     An eager op that keeps the lengths shares its input's offsets. So donating either batch to a
@@ -101,15 +101,15 @@ class Ragged(Generic[V]):
     @overload
     def __init__(self: Ragged[Array], values: Values, offsets: Values) -> None: ...
     def __init__(self, values: Values | Ragged[Any], offsets: Values) -> None:
-        cuts = coerce.as_indices(offsets, "offsets")
-        if cuts.ndim != 1 or len(cuts) == 0:
+        level = coerce.as_indices(offsets, "offsets")
+        if level.ndim != 1 or len(level) == 0:
             raise ValueError(
-                f"offsets must have shape [B + 1], got {cuts.shape}. For no sequences pass [0]; "
+                f"offsets must have shape [B + 1], got {level.shape}. For no sequences pass [0]; "
                 "build stacked batches under jax.vmap."
             )
         slots = as_values(values)
         object.__setattr__(self, "values", slots)
-        object.__setattr__(self, "offsets", level_checks.as_new_offsets(cuts, len(slots)))
+        object.__setattr__(self, "offsets", level_checks.as_new_offsets(level, len(slots)))
 
     @classmethod
     def unchecked(cls, values: Any, offsets: Any) -> Ragged[Any]:
@@ -173,7 +173,7 @@ class Ragged(Generic[V]):
 
     @property
     def positions(self) -> Array:
-        """The place of each slot in its sequence, `[N]`; 0 in the tail."""
+        """The position of each slot in its sequence, `[N]`; 0 in the tail."""
         return _positions(self.offsets, self.capacity)
 
     @property
@@ -216,6 +216,7 @@ class Ragged(Generic[V]):
     def map(self, fn: Callable[[Array], Array]) -> Ragged[V]: ...
     @overload
     def map(self, fn: Callable[[Array], PyTree]) -> PyTree: ...
+    @profiled("Ragged.map")
     def map(self, fn: Callable[[Array], PyTree]) -> PyTree:
         """Applies a pure `fn`, which treats slots independently, to the `[N, ...]` values.
 
@@ -231,6 +232,7 @@ class Ragged(Generic[V]):
         values, levels = unpack(self, "This Ragged")
         return nest_each(slotwise.apply(fn, [values], levels), levels)
 
+    @profiled("Ragged.astype")
     def astype(self, dtype: DTypeLike) -> Ragged[V]:
         """Casts the values as `jax.Array.astype` does.
 
@@ -256,6 +258,7 @@ class Ragged(Generic[V]):
     def __getitem__(self, index: _KeepsLevels) -> Ragged[V]: ...
     @overload
     def __getitem__(self, index: SupportsIndex | tuple[Any, ...] | EllipsisType) -> Any: ...
+    @profiled("Ragged.getitem")
     def __getitem__(self, index: Any) -> Any:
         """Indexes as Python's lists do, with an entry for each axis of `shape`.
 
@@ -409,9 +412,9 @@ def unpack_together(
     first, levels = unpack(rs[0], names[0])
     values = [first]
     for r, name in zip(rs[1:], names[1:], strict=True):
-        more, theirs = unpack(r, name)
+        more, other_levels = unpack(r, name)
         levels = level_checks.common_levels(
-            levels, theirs, (len(first), len(more)), f"{names[0]} and {name}"
+            levels, other_levels, (len(first), len(more)), f"{names[0]} and {name}"
         )
         values.append(more)
     return values, levels

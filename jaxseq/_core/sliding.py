@@ -9,14 +9,14 @@ from jax import Array
 from jaxseq._base import checks
 from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged
-from jaxseq._kernels import neighbours
-from jaxseq._kernels.neighbours import Window
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.convolution import sliding_window
+from jaxseq._kernels.convolution.sliding_window import Window
+from jaxseq._kernels.offsets.offset_math import Levels
 
 Padding = int | str | tuple[int, int] | list[int] | None
 
 
-def _sides(padding: Any, span: int) -> tuple[int, int]:
+def _padding_sides(padding: Any, span: int) -> tuple[int, int]:
     if isinstance(padding, str):
         name = checks.as_choice(padding, "padding", ["valid", "causal", "same"])
         named = {"valid": (0, 0), "causal": (span - 1, 0), "same": ((span - 1) // 2, span // 2)}
@@ -28,7 +28,7 @@ def _sides(padding: Any, span: int) -> tuple[int, int]:
 
 
 def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Padding) -> Window:
-    """Checks the options. With neither `start` nor `padding` the window is centred."""
+    """Checks the options. With neither `start` nor `padding` the window is centered."""
     stride, dilation = checks.as_size(stride, "stride", 1), checks.as_size(dilation, "dilation", 1)
     span = checks.check_size(dilation * (size - 1) + 1, "The window's span")
     if padding is None:
@@ -39,25 +39,25 @@ def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Paddin
             f"Give start or padding, not both: start={start} means padding ({-start}, "
             f"{span - 1 + start}), but padding is {padding!r}."
         )
-    return Window(size, stride, dilation, *_sides(padding, span))
+    return Window(size, stride, dilation, *_padding_sides(padding, span))
 
 
 def per_window(kernel: Callable[..., Array]) -> Callable[..., Ragged[Any]]:
-    """For a kernel `(values, reach, array, *, window, **static)` with a row for each window.
+    """For a kernel `(values, anchors, array, *, window, **static)` with a row for each window.
 
     It zeroes the tail itself, which saves a copy of the result.
     """
 
     def run(x: Array, offsets: Array, array: Array, *, window: Window, static: Any) -> Any:
-        reach, cuts = neighbours.lay_out(offsets, len(x), window)
-        result = kernel(x, reach, array, window=window, **dict(static))
-        return result if window.keeps_lengths else (result, cuts)
+        anchors, new_offsets = sliding_window.make_anchors(offsets, len(x), window)
+        result = kernel(x, anchors, array, window=window, **dict(static))
+        return result if window.keeps_lengths else (result, new_offsets)
 
     run.__name__ = kernel.__name__
     same_offsets, new_offsets = nesting.per_slot(run), nesting.resizing(run)
 
     def op(x: Array, levels: Levels, array: Array, window: Window, **static: Any) -> Ragged[Any]:
-        checks.check_size(len(x) + abs(window.growth), "The capacity with the padding")
+        checks.check_size(len(x) + abs(window.length_change), "The capacity with the padding")
         checks.check_size(window.capacity(len(x), len(levels[-1]) - 1), "The number of windows")
         compiled = same_offsets if window.keeps_lengths else new_offsets
         return compiled(x, levels, array, window=window, static=tuple(static.items()))

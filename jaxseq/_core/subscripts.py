@@ -1,4 +1,4 @@
-"""What stands between the brackets of `r[...]`. Its entries count on the axes of `r.shape`."""
+"""Indexing a batch as `r[...]`, with an entry for each axis of `r.shape`."""
 
 from typing import Any
 
@@ -7,25 +7,25 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, host_arrays
-from jaxseq._base.transforms import jit
+from jaxseq._base.tracing.transforms import jit
 from jaxseq._core import host_indexing
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.levels import as_mask
-from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import selection, validity
-from jaxseq._kernels.offsets import Levels
-from jaxseq._kernels.selection import Parts
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._kernels.rearrange import selection
+from jaxseq._kernels.rearrange.selection import Unpacked
 
 _ALL = None, None, 1
-_where_set = jit(3)(selection.where_set)
-_every = jit(2, 3)(selection.every)
-_item = jit(3)(selection.item)
+_by_mask = jit("level")(selection.by_mask)
+_by_slice = jit("bounds", "level")(selection.by_slice)
+_by_index = jit("level")(selection.by_index)
 
 
-def by_mask(values: Array, levels: Levels, keep: Array, theirs: Levels, name: str) -> Parts:
-    """Filters the level that the mask, a batch of `keep` and `theirs`, has a slot for."""
-    keep, levels, at = as_mask(len(values), levels, keep, theirs, name, "keep")
-    return _where_set(values, levels, keep, at)
+def by_mask(values: Array, levels: Levels, keep: Array, mask_levels: Levels, name: str) -> Unpacked:
+    """Filters the level that matches the mask, whose values are `keep`."""
+    keep, levels, at = as_mask(len(values), levels, keep, mask_levels, name, "keep")
+    return _by_mask(values, levels, keep, at)
 
 
 def _is_integer(entry: Any) -> bool:
@@ -36,7 +36,7 @@ def _is_integer(entry: Any) -> bool:
 
 
 def _bounds(entry: slice) -> tuple[Any, Any, int]:
-    """A slice's static bounds. No sequence is longer than they are cut to."""
+    """A slice's static bounds, clipped to the longest possible sequence."""
 
     def bound(x: Any) -> int | None:
         if isinstance(x, jax.core.Tracer):
@@ -58,7 +58,7 @@ def _check_index(index: int, size: int, what: str) -> int:
     return index % size
 
 
-def _sequences(values: Array, levels: Levels, entry: Any) -> Parts:
+def _index_sequences(values: Array, levels: Levels, entry: Any) -> Unpacked:
     """Whole sequences. An integer gives a batch of one."""
     batch = len(levels[0]) - 1
     if isinstance(entry, slice):
@@ -88,32 +88,32 @@ def _sequences(values: Array, levels: Levels, entry: Any) -> Parts:
     return host_indexing.select(values, levels, index)
 
 
-def _within_each(values: Array, levels: Levels, entry: Any, at: int) -> Parts:
+def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Unpacked:
     if isinstance(entry, slice):
         bounds = _bounds(entry)
-        return (values, levels) if bounds == _ALL else _every(values, levels, bounds, at)
+        return (values, levels) if bounds == _ALL else _by_slice(values, levels, bounds, at)
     if not _is_integer(entry):
         raise TypeError(
             f"A ragged axis is indexed by an int or a slice, got {checks.describe(entry)}. For "
-            "other places in each sequence use take_along, and for a mask r[keep]."
+            "other positions in each sequence use take_along, and for a mask r[keep]."
         )
     index, lengths = coerce.as_indices(entry, "The index"), host_lengths(levels[: at + 1])
     if (host := checks.concrete(index)) is not None and lengths is not None and len(lengths):
-        what = f"elements in sequence {lengths.argmin()}. A slice takes what is there"
+        what = f"elements in sequence {lengths.argmin()}. A slice allows shorter ones"
         _check_index(int(host), lengths.min(), what)
-    return _item(values, levels, index, at)
+    return _by_index(values, levels, index, at)
 
 
-@jit(2)
-def _in_each_row(values: Array, levels: Levels, entries: tuple[Any, ...]) -> Array:
+@jit("entries")
+def _index_rows(values: Array, levels: Levels, entries: tuple[Any, ...]) -> Array:
     picked = values[:, *(slice(*x) if isinstance(x, tuple) else x for x in entries)]
     if not levels:
         return picked
-    picked = offset_math.without_tail(picked, offset_math.innermost(levels))
+    picked = offset_math.mask_tail(picked, offset_math.innermost(levels))
     return validity.mark_slots(picked, levels)
 
 
-def _trailing(values: Array, levels: Levels, entries: list[Any]) -> Array:
+def _index_trailing_axes(values: Array, levels: Levels, entries: list[Any]) -> Array:
     sizes = iter(values.shape[1:])
 
     def static(entry: Any) -> Any:
@@ -129,26 +129,30 @@ def _trailing(values: Array, levels: Levels, entries: list[Any]) -> Array:
             )
         return _check_index(int(entry), size, "features")
 
-    spelt = tuple(map(static, entries))
-    return values if all(x == _ALL for x in spelt) else _in_each_row(values, levels, spelt)
+    static_entries = tuple(map(static, entries))
+    return (
+        values
+        if all(x == _ALL for x in static_entries)
+        else _index_rows(values, levels, static_entries)
+    )
 
 
-def _spelt_out(index: Any, ndim: int) -> list[Any]:
-    """An entry for every axis, and None for each new one."""
+def _expand_index(index: Any, ndim: int) -> list[Any]:
+    """Expands an ellipsis: an entry for every axis, and None for each new one."""
     entries = list(index) if isinstance(index, tuple) else [index]
-    dots = [i for i, entry in enumerate(entries) if entry is ...]
-    given = sum(entry is not None for entry in entries) - len(dots)
-    if given > ndim or len(dots) > 1:
+    ellipses = [i for i, entry in enumerate(entries) if entry is ...]
+    given = sum(entry is not None for entry in entries) - len(ellipses)
+    if given > ndim or len(ellipses) > 1:
         raise IndexError(f"Too many indices for a Ragged of {ndim} axes: {index!r}.")
-    at = dots[0] if dots else len(entries)
+    at = ellipses[0] if ellipses else len(entries)
     return [*entries[:at], *[slice(None)] * (ndim - given), *entries[at + 1 :]]
 
 
-def _of_one(values: Array, levels: Levels, entries: list[Any]) -> Parts:
+def _index_single(values: Array, levels: Levels, entries: list[Any]) -> Unpacked:
     """Indexes the only sequence of a batch."""
-    whole = all(isinstance(x, slice) and _bounds(x) == _ALL for x in entries)
+    is_full = all(isinstance(x, slice) and _bounds(x) == _ALL for x in entries)
     if len(levels) > 1:
-        return (values, levels[1:]) if whole else apply(values, levels[1:], tuple(entries))
+        return (values, levels[1:]) if is_full else apply(values, levels[1:], tuple(entries))
     sizes = iter(values.shape)
     for entry in (x for x in entries if x is not None):
         size = next(sizes)
@@ -156,18 +160,18 @@ def _of_one(values: Array, levels: Levels, entries: list[Any]) -> Parts:
             _check_index(int(entry), size, "elements")
         elif not isinstance(entry, slice):
             raise TypeError(f"After r[i, ...] come static ints and slices, got {entry!r}.")
-    return values if whole else values[tuple(entries)], ()
+    return values if is_full else values[tuple(entries)], ()
 
 
-def apply(values: Array, levels: Levels, index: Any) -> Parts:
+def apply(values: Array, levels: Levels, index: Any) -> Unpacked:
     """`r[index]`. Outer axes come first, so that only what they keep must have an inner item."""
     depth = len(levels)
-    first, *rest = _spelt_out(index, depth + values.ndim)
-    whole = isinstance(first, slice) and _bounds(first) == _ALL
-    if not whole or isinstance(index, slice):  # A bare r[:] cuts off the tail.
-        values, levels = _sequences(values, levels, first)
+    first, *rest = _expand_index(index, depth + values.ndim)
+    is_full = isinstance(first, slice) and _bounds(first) == _ALL
+    if not is_full or isinstance(index, slice):  # A bare r[:] cuts off the tail.
+        values, levels = _index_sequences(values, levels, first)
     if _is_integer(first):
-        return _of_one(values, levels, rest)
+        return _index_single(values, levels, rest)
     for i, entry in enumerate(rest[:depth]):
-        values, levels = _within_each(values, levels, entry, len(levels) - depth + i)
-    return _trailing(values, levels, rest[depth:]), levels
+        values, levels = _index_ragged_axis(values, levels, entry, len(levels) - depth + i)
+    return _index_trailing_axes(values, levels, rest[depth:]), levels

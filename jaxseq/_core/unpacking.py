@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
-from jaxseq._base.transforms import PyTree, Tree
+from jaxseq._base.tracing.transforms import PyTree, Tree
 from jaxseq._core.concrete import host_lengths, host_values, is_empty
 from jaxseq._core.levels import common_levels
 from jaxseq._core.ragged import Ragged, unpack, unpack_together
-from jaxseq._kernels.offsets import Levels
+from jaxseq._kernels.offsets.offset_math import Levels
 
 _LEAF = jax.tree.structure(0)
 
@@ -56,7 +56,7 @@ def each_batch(fn: Callable[[Any, str], Any], tree: Tree, name: str) -> Tree:
     return cast(Tree, jax.tree.unflatten(structure, [fn(x, key) for key, x in leaves.items()]))
 
 
-def as_places(values: Array, levels: Levels, name: str, ndim: int | None = None) -> Array:
+def as_index_values(values: Array, levels: Levels, name: str, ndim: int | None = None) -> Array:
     """A batch's values as int32 indices."""
     if values.dtype.kind not in "iu" and is_empty(values, levels):
         values = jnp.zeros_like(values, np.int32)
@@ -88,14 +88,14 @@ def one_per_sequence(x: Any, levels: Levels, name: str) -> tuple[Any, Levels]:
     """Unwraps an argument with a row for each innermost sequence, such as a pooled nested batch."""
     if not isinstance(x, Ragged):
         return x, levels
-    values, theirs = unpack(x, name)
-    if len(theirs) != len(levels) - 1:
+    values, other_levels = unpack(x, name)
+    if len(other_levels) != len(levels) - 1:
         raise TypeError(
             f"{name} must have one row for each sequence: an array, or a Ragged one level less "
-            f"deep than the batch. Got a Ragged of {len(theirs)} levels for one of {len(levels)}."
+            f"deep than the batch. Got {len(other_levels)} levels for a batch of {len(levels)}."
         )
     capacities = (len(levels[-1]) - 1, len(values))
-    outer = common_levels(levels[:-1], theirs, capacities, f"The outer levels and {name}")
+    outer = common_levels(levels[:-1], other_levels, capacities, f"The outer levels and {name}")
     return values, (*outer, levels[-1])
 
 

@@ -6,11 +6,11 @@ from jax import Array
 from jax.experimental import checkify
 
 from jaxseq._base import checks
-from jaxseq._base.transforms import jit
+from jaxseq._base.tracing.transforms import jit
 from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._kernels import validity
+from jaxseq._kernels.offsets import validity
 
-_all_valid = jit(1)(validity.all_valid)
+_all_valid = jit("capacity")(validity.all_valid)
 
 
 def is_valid(r: Ragged[Any]) -> Array:

@@ -59,7 +59,7 @@ def _no_numbers(name: str, kind: Any, wanted: str = "booleans or numbers") -> Ty
 
 
 def check_field(field: Any, name: str) -> None:
-    """Refuses a column whose type only its field tells."""
+    """Refuses a column whose type shows only in its field's metadata."""
     if _extension_of(field) == _PERIOD:
         raise _no_numbers(name, _PERIOD)
 
@@ -77,26 +77,26 @@ def validate(array: Any, name: str, full: bool) -> None:
 
 def _tensor_order(pa: Any, kind: Any) -> np.ndarray:
     """Where each element of a tensor is stored, in the shape that pyarrow gives the tensor."""
-    size, of_places = (
+    size, index_type = (
         math.prod(kind.shape),
         pa.fixed_shape_tensor(pa.int64(), kind.shape, permutation=kind.permutation),
     )
     storage = pa.FixedSizeListArray.from_arrays(np.arange(size), size)
-    return np.array(pa.ExtensionArray.from_storage(of_places, storage).to_numpy_ndarray()[0])
+    return np.array(pa.ExtensionArray.from_storage(index_type, storage).to_numpy_ndarray()[0])
 
 
 def _as_fixed_lists(pa: Any, tensors: Any) -> Any:
     """Tensors as nested fixed-size lists, in their logical order."""
     order, storage = _tensor_order(pa, tensors.type), tensors.storage
-    places = (storage.offset + np.arange(len(storage))[:, None]) * order.size + order.ravel()
-    array = storage.values.take(places.ravel())
+    indices = (storage.offset + np.arange(len(storage))[:, None]) * order.size + order.ravel()
+    array = storage.values.take(indices.ravel())
     for size in order.shape[:0:-1]:
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return pa.FixedSizeListArray.from_arrays(array, len(order), mask=storage.is_null())
 
 
 def as_column(array: Any, name: str, depth: int | None = None, first: int = 0) -> host.Column:
-    """Takes an Arrow array apart. Lists below `depth` levels become trailing axes.
+    """Unpacks an Arrow array. Lists below `depth` levels become trailing axes.
 
     By default all lists down to the last of variable length are levels. `first` is the number of
     the first row, for errors.

@@ -26,6 +26,10 @@ class _Table(Protocol):
 class Batch(NamedTuple):
     """What `batches` yields: a pytree of NumPy arrays.
 
+    Attributes:
+        data: A `Ragged` for each field with a capacity, and `[num_sequences, ...]` for the others.
+        mask: Which of the `num_sequences` rows are real examples. The rest are empty or zero.
+
     Example:
         >>> batch = next(js.batches([{"x": [1, 2]}], capacity={"x": 4}, num_sequences=2))
         >>> batch.mask
@@ -33,9 +37,7 @@ class Batch(NamedTuple):
     """
 
     data: dict[Any, Any]
-    """A `Ragged` for each field with a capacity, and `[num_sequences, ...]` for the others."""
     mask: np.ndarray | jax.Array
-    """Which of the `num_sequences` rows are real examples. The rest are empty or zero."""
 
 
 jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batch")
@@ -44,7 +46,7 @@ jax.export.register_namedtuple_serialization(Batch, serialized_name="jaxseq.Batc
 def _padded(
     source: Rows | tables.Tables, plan: np.ndarray, first: int, batch: int, shards: int | None
 ) -> Iterator[Batch]:
-    """The batches of the examples from `first` on. `plan` numbers the shards of all of them."""
+    """The batches of the examples from `first` on. `plan` has a running shard id for each."""
     step = shards or 1
     counts = np.bincount(plan, minlength=(plan[-1] // step + 1) * step)
     # NumPy has a radix sort for narrow integers.
@@ -70,7 +72,7 @@ def _pack(examples: Any, ragged: list[Field], batch: int, shards: int | None) ->
 
     def release() -> Iterator[Batch]:
         for field in source.fields:
-            field.finalise()
+            field.finalize()
         for plan, first in waiting:
             yield from _padded(source, plan, first, batch, shards)
         waiting.clear()
@@ -107,7 +109,7 @@ def batches(
     """Packs examples greedily, in order, into batches that all have the same shapes.
 
     It reads lazily and works in NumPy, so it suits endless streams and compiles nothing. No
-    example is dropped or cut.
+    example is dropped or truncated.
 
     Args:
         examples: Any iterable of dicts with the same fields, each of one trailing shape. Or a

@@ -29,8 +29,8 @@ class Field:
     def label(self, index: int) -> str:
         return f"Field {self.name!r} of example {index}"
 
-    def settle(self, values: np.ndarray, index: int) -> None:
-        """Takes note of the `[M, ...]` values of the example `index`, and refuses a change."""
+    def check_type(self, values: np.ndarray, index: int) -> None:
+        """Records the type of the `[M, ...]` values of example `index`, and refuses a change."""
         dtype, row = dtypes.canonical(values.dtype), values.shape[1:]
         if self.dtype is None:
             self.dtype, self.row = dtype, row
@@ -47,7 +47,7 @@ class Field:
             )
         self.dtype = common
 
-    def finalise(self) -> None:
+    def finalize(self) -> None:
         if self.dtype is None:
             self.dtype, self.row = dtypes.canonical(self.guess[0]), self.guess[1]
         self.is_final = True
@@ -76,8 +76,8 @@ class Field:
         """Pads the rows between each two `bounds`. Returns stacks of offsets, then of values."""
         stacks, sizes = [], (batch, *self.capacities)
         for offsets, size in zip(levels, sizes, strict=False):
-            cuts = offsets[np.minimum(bounds[:-1, None] + np.arange(size + 1), bounds[1:, None])]
-            stacks.append((cuts - cuts[:, :1]).astype(np.int32))
+            rows = offsets[np.minimum(bounds[:-1, None] + np.arange(size + 1), bounds[1:, None])]
+            stacks.append((rows - rows[:, :1]).astype(np.int32))
             bounds = offsets[bounds]
         padded = np.zeros((len(bounds) - 1, sizes[-1], *self.row), self.dtype)
         for i, (start, end) in enumerate(itertools.pairwise(bounds.tolist())):

@@ -68,13 +68,13 @@ def refuse_nulls(
     """Refuses any flat element that `nulls` flags. The outermost rows count from `first`."""
     if not nulls.any():
         return
-    slot, places = int(np.unravel_index(nulls.argmax(), nulls.shape)[0]), list[str]()
+    slot, path = int(np.unravel_index(nulls.argmax(), nulls.shape)[0]), list[str]()
     for offsets in reversed(levels):
         owner = int(offsets.searchsorted(slot, "right")) - 1
-        places.append(f"{'sequence' if places else 'element'} {slot - offsets[owner]}")
+        path.append(f"{'sequence' if path else 'element'} {slot - offsets[owner]}")
         slot = owner
-    places.append(f"{'sequence' if places else 'row'} {first + slot}")
-    host_arrays.refuse_nulls(name, int(nulls.sum()), " of ".join(places))
+    path.append(f"{'sequence' if path else 'row'} {first + slot}")
+    host_arrays.refuse_nulls(name, int(nulls.sum()), " of ".join(path))
 
 
 def assemble(data: Column, name: str) -> Ragged[Any]:
@@ -86,7 +86,7 @@ def assemble(data: Column, name: str) -> Ragged[Any]:
 
 
 def disassemble(r: Ragged[Any], op: str) -> Column:
-    """A copy of the batch, with every tail cut off."""
+    """A copy of the batch, with every tail removed."""
     return Column(*host_indexing.trimmed(*unpack(r, "r"), op))
 
 

@@ -51,16 +51,17 @@ def join(items: Sequence[Any], dtype: DTypeLike | None, name: str) -> tuple[np.n
     """The flat values of sequences, in `dtype` or else their common one, and their lengths."""
     arrays = [_as_sequence(item, i, name) for i, item in enumerate(items)]
     # An empty list says nothing about dtype or shape; an empty array does, if nothing else does.
-    telling = [i for i, array in enumerate(arrays) if len(array)]
-    telling = telling or [i for i, item in enumerate(items) if host_arrays.has_dtype(item)]
-    row = max((arrays[i].shape[1:] for i in telling), key=len, default=())
-    for i in telling:
-        if len(arrays[i]) and arrays[i].shape[1:] != arrays[telling[0]].shape[1:]:
+    informative = [i for i, array in enumerate(arrays) if len(array)]
+    informative = informative or [i for i, item in enumerate(items) if host_arrays.has_dtype(item)]
+    row = max((arrays[i].shape[1:] for i in informative), key=len, default=())
+    for i in informative:
+        if len(arrays[i]) and arrays[i].shape[1:] != arrays[informative[0]].shape[1:]:
             raise ValueError(
                 f"Sequence {i} of {name} has trailing shape {arrays[i].shape[1:]}, but sequence "
-                f"{telling[0]} has {arrays[telling[0]].shape[1:]}. For nested data pass levels=."
+                f"{informative[0]} has {arrays[informative[0]].shape[1:]}. For nested data pass "
+                "levels=."
             )
-    found = {arrays[i].dtype for i in telling} or {np.dtype(float)}
+    found = {arrays[i].dtype for i in informative} or {np.dtype(float)}
     target = host.common_dtype(found) if dtype is None else narrowing.as_dtype(dtype)
     parts = [array for array in arrays if len(array)] or [np.zeros((0, *row), target)]
     checks.check_size(sum(map(len, parts)), f"The number of elements in {name}")
@@ -131,9 +132,9 @@ def from_list(
     items, outer = flatten_outer(seqs, depth, "seqs")
     values, inner = join(items, dtype, "seqs")
     lengths = [*outer, inner]
-    sizes = [checks.fit(len(lengths[0]), num_sequences, "num_sequences", "sequences")]
+    sizes = [checks.resolve_size(len(lengths[0]), num_sequences, "num_sequences", "sequences")]
     for counts, given in zip(lengths, checks.per_level(capacity, depth), strict=True):
-        sizes.append(checks.fit(sum(counts), given, "capacity"))
+        sizes.append(checks.resolve_size(sum(counts), given, "capacity"))
     result: Any = host.padded(values, sizes[-1])
     for level in reversed(range(depth)):
         result = Ragged(result, host.offsets_of(lengths[level], sizes[level]))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxseq._base import checks, host_arrays
-from jaxseq._data import dealing, host, lists
+from jaxseq._data import host, lists, packing
 from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 
 _INT64 = np.dtype(np.int64)
@@ -39,7 +39,7 @@ class _Reader:
             ) from error
 
     def accept(self, rows: np.ndarray, value: Any, index: int) -> _Part:
-        self.field.settle(rows, index)
+        self.field.check_type(rows, index)
         self.known = None if self.field.row else rows.dtype
         if type(value) is list and rows.dtype == np.float64 and self.field.dtype is not None:
             with np.errstate(over="ignore"):
@@ -104,7 +104,10 @@ class _Reader:
         """Joins what `read` returned."""
         depth, outer = len(self.field.capacities), []
         if depth > 1:
-            outer = [[n for _, theirs in items for n in theirs[i]] for i in range(depth - 1)]
+            outer = [
+                [n for _, lengths_above in items for n in lengths_above[i]]
+                for i in range(depth - 1)
+            ]
             items = [part for parts, _ in items for part in parts]
         if depth:
             values, lengths = self.joined(items)
@@ -136,8 +139,8 @@ class Rows:
             self.readers = list(map(_Reader, self.fields))
             self.names = {field.name for field in self.fields}
 
-    def demands(self) -> Iterator[dealing.Example]:
-        keep, as_example = self.items.append, dealing.as_example
+    def demands(self) -> Iterator[packing.Example]:
+        keep, as_example = self.items.append, packing.as_example
         for index, example in enumerate(self.examples):
             if type(example) is not dict or example.keys() != self.names or not index:
                 self.check_fields(example, index)
@@ -152,14 +155,14 @@ class Rows:
         """For the next examples, which shard of the next batches each goes to."""
         capacities, count = [size for field in self.fields for size in field.capacities], 0
         try:
-            for owners in dealing.deal(self.demands(), batch, capacities, shards):
-                yield np.array(owners) if shards > 1 else np.zeros(len(owners), int)
-                count += len(owners)
-        except dealing.DoesNotFit:
+            for shard_ids in packing.pack(self.demands(), batch, capacities, shards):
+                yield np.array(shard_ids) if shards > 1 else np.zeros(len(shard_ids), int)
+                count += len(shard_ids)
+        except packing.DoesNotFit:
             refuse_oversized(self.fields, count, self.sizes)
 
     def take(self, count: int, order: np.ndarray | None) -> list[Flat]:
-        """Hands out every field of the next `count` examples, perhaps in another `order`."""
+        """Pops every field of the next `count` examples, perhaps in another `order`."""
         step = len(self.readers)
         columns = [self.items[i : count * step : step] for i in range(step)]
         del self.items[: count * step]

@@ -7,22 +7,24 @@ from typing import Any
 import numpy as np
 
 from jaxseq._base import checks
-from jaxseq._data import arrow, dealing, host, table_kinds
+from jaxseq._data import arrow, host, packing, table_readers
 from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 from jaxseq._data.host import Column
 
 _ROWS = 2**14  # Converted at a time, at most.
-_AT_ONCE = 2**18  # Numbers in the batches that are padded together, and so share their memory.
+_GROUP_ELEMENTS = (
+    2**18
+)  # Numbers in the batches that are padded together, and so share their memory.
 
 
 def as_source(examples: Any, ragged: list[Field]) -> "Tables | Iterable[Any]":
     """The tables in `examples`, or else its rows."""
-    if table_kinds.is_table(examples):
+    if table_readers.is_table(examples):
         return Tables([examples], ragged)
     rest = iter(examples)
     first = list(itertools.islice(rest, 1))
     stream = itertools.chain(first, rest)
-    return Tables(stream, ragged) if first and table_kinds.is_table(first[0]) else stream
+    return Tables(stream, ragged) if first and table_readers.is_table(first[0]) else stream
 
 
 def _as_python(values: np.ndarray) -> np.ndarray:
@@ -35,30 +37,30 @@ class Tables:
 
     def __init__(self, tables: Iterable[Any], ragged: list[Field]) -> None:
         self.tables, self.fields = tables, list(ragged)
-        self.held: list[list[Column]] = []  # For each chunk that is not used up, all fields.
+        self.pending: list[list[Column]] = []  # For each chunk that is not used up, all fields.
         self.used = 0  # Rows of the first of them.
         self.count = 0  # How many examples have been read.
         self.bytes_read = 0
 
-    def chunks(self) -> Iterator[tuple[table_kinds.Chunk, bool]]:
+    def chunks(self) -> Iterator[tuple[table_readers.Chunk, bool]]:
         """Each one, and whether its rows would hold Python's numbers."""
         for index, table in enumerate(self.tables):
-            if not table_kinds.is_table(table):
+            if not table_readers.is_table(table):
                 raise TypeError(
                     f"Item {index} of examples is {checks.describe(table)}, which cannot be read "
                     "as a table, as item 0 was. Give only tables, or only dicts."
                 )
-            as_python = table_kinds.is_plain_dataset(table)
-            for chunk in table_kinds.chunks_of(table, _ROWS):
+            as_python = table_readers.is_plain_dataset(table)
+            for chunk in table_readers.chunks_of(table, _ROWS):
                 yield chunk, as_python
 
-    def convert(self, chunk: table_kinds.Chunk, field: Field, as_python: bool) -> Column:
+    def convert(self, chunk: table_readers.Chunk, field: Field, as_python: bool) -> Column:
         name, depth = f"Field {field.name!r}", len(field.capacities)
         values, levels = arrow.as_column(chunk[field.name], name, depth, self.count)
         if as_python and values.dtype != np.uint64:
             values = _as_python(values)
         if len(values):
-            field.settle(values, self.count)
+            field.check_type(values, self.count)
         elif 0 not in values.shape[1:]:
             field.guess = values.dtype, values.shape[1:]
         else:
@@ -70,9 +72,9 @@ class Tables:
         """Reads a chunk at a time: the slots `[capacities, rows]` that its examples need."""
         for chunk, as_python in self.chunks():
             match_fields(self.fields, chunk, self.count)
-            self.held.append([self.convert(chunk, field, as_python) for field in self.fields])
-            count, ends = self.held[-1][0].rows, list[np.ndarray]()
-            for column in self.held[-1]:
+            self.pending.append([self.convert(chunk, field, as_python) for field in self.fields])
+            count, ends = self.pending[-1][0].rows, list[np.ndarray]()
+            for column in self.pending[-1]:
                 ends += itertools.accumulate(column.levels, lambda at, level: level[at])
             self.count += count
             yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
@@ -80,15 +82,17 @@ class Tables:
 
     def copy_rest(self) -> None:
         """Copies the unused rows of the last chunk, as its source may now refill its buffers."""
-        if len(self.held) == 1:
-            self.held, self.used = [[x.take(slice(self.used, None)) for x in self.held[0]]], 0
-        if self.held:
-            self.held[-1] = [Column(x.values.copy(), x.levels) for x in self.held[-1]]
+        if len(self.pending) == 1:
+            self.pending, self.used = [[x.take(slice(self.used, None)) for x in self.pending[0]]], 0
+        if self.pending:
+            self.pending[-1] = [Column(x.values.copy(), x.levels) for x in self.pending[-1]]
 
-    def together(self, batches: list[Any], batch: int, shards: int) -> Iterator[list[Any]]:
-        """Groups those that are padded at once."""
-        most = _AT_ONCE // (shards * sum((field.size(batch) for field in self.fields), 1)) + 1
-        return (batches[i : i + most] for i in range(0, len(batches), most))
+    def in_groups(self, batches: list[Any], batch: int, shards: int) -> Iterator[list[Any]]:
+        """Groups the batches that are padded together."""
+        limit = (
+            _GROUP_ELEMENTS // (shards * sum((field.size(batch) for field in self.fields), 1)) + 1
+        )
+        return (batches[i : i + limit] for i in range(0, len(batches), limit))
 
     def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
         capacities = np.array([size for field in self.fields for size in field.capacities], int)
@@ -104,25 +108,25 @@ class Tables:
 
         limits = batch, capacities.tolist()
         if shards == 1:
-            for counts in dealing.cut(fitting(), *limits):
-                for some in self.together(counts, batch, 1):
+            for counts in packing.pack_one_shard(fitting(), *limits):
+                for some in self.in_groups(counts, batch, 1):
                     yield np.repeat(np.arange(len(some)), some)
         else:
-            for owners in dealing.deal_chunks(fitting(), *limits, shards):
-                for some in self.together(owners, batch, shards):
+            for shard_ids in packing.pack_chunks(fitting(), *limits, shards):
+                for some in self.in_groups(shard_ids, batch, shards):
                     yield np.concatenate([x + i * shards for i, x in enumerate(some)])
         if oversized:
             refuse_oversized(self.fields, *oversized)
 
     def next_rows(self, count: int) -> list[list[Column]]:
-        """Removes so many examples from those that are held."""
+        """Removes `count` examples from those that are pending."""
         taken = []
         while count:
-            rows = slice(self.used, min(self.used + count, self.held[0][0].rows))
-            taken.append([x.take(rows) for x in self.held[0]])
+            rows = slice(self.used, min(self.used + count, self.pending[0][0].rows))
+            taken.append([x.take(rows) for x in self.pending[0]])
             count, self.used = count - (rows.stop - rows.start), rows.stop
-            if self.used == self.held[0][0].rows:
-                self.held, self.used = self.held[1:], 0
+            if self.used == self.pending[0][0].rows:
+                self.pending, self.used = self.pending[1:], 0
         return taken
 
     def take(self, count: int, order: np.ndarray | None) -> list[Flat]:
@@ -140,19 +144,19 @@ def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
     whole = np.concatenate(values) if len(values) > 1 else values[0]
     if not levels:
         return [whole[order]], []
-    cuts, lengths = levels[0], [np.diff(levels[0])[order]]
+    offsets, lengths = levels[0], [np.diff(levels[0])[order]]
     for level in levels[1:]:
-        lengths.append(_reordered(np.diff(level), cuts, order))
-        cuts = level[cuts]
-    return [_reordered(whole, cuts, order)], list(map(host.offsets_of, lengths))
+        lengths.append(_reordered(np.diff(level), offsets, order))
+        offsets = level[offsets]
+    return [_reordered(whole, offsets, order)], list(map(host.offsets_of, lengths))
 
 
-def _reordered(x: np.ndarray, cuts: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """The pieces between `cuts` in another order. As strings of bytes, Arrow copies each whole."""
+def _reordered(x: np.ndarray, offsets: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """The sequences of `x` in another order. As binary strings, Arrow copies each whole."""
     if not x.size:
         return x
     pa = host.require("pyarrow", "arrow")
-    starts = cuts.astype(np.int64) * (x.nbytes // len(x))
+    starts = offsets.astype(np.int64) * (x.nbytes // len(x))
     buffers = [None, pa.py_buffer(starts), pa.py_buffer(np.ascontiguousarray(x))]
     pieces = pa.Array.from_buffers(pa.large_binary(), len(order), buffers).take(order)
     return np.frombuffer(pieces.buffers()[2], x.dtype, x.size).reshape(x.shape)

@@ -1,1 +1,1 @@
-"""Arrays and offsets in, arrays out. The portable form of each kernel suits an accelerator."""
+"""Arrays and offsets in, arrays out. Each family's folder also holds its variants for devices."""

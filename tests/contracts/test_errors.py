@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from tests.records import SMALL
 from tests.support import assert_close, lists, missing, ragged, stack
-from tests.table import OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -283,7 +283,7 @@ def test_the_error_names_its_cause(error, call, message):
         call()
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.fn in vars(js).values()], ids=repr)
+@pytest.mark.parametrize("op", [op for op in SMALL if op.fn in vars(js).values()], ids=repr)
 def test_an_array_is_not_a_batch(op):
     with pytest.raises(TypeError, match=r"r must be a Ragged, got an array of shape \(5,\)"):
         op.fn(X, **op.arguments(R))

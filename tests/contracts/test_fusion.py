@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from tests.records import SMALL
+from tests.records.helpers import T
 from tests.support import (
     assert_close,
     cheap_options,
@@ -22,7 +24,6 @@ from tests.support import (
     total,
     values_of,
 )
-from tests.table import OPS, T
 
 DTYPES = ["float32", "bfloat16", "float16"]
 CHEAP = {**cheap_options(), "xla_backend_optimization_level": 0}
@@ -50,7 +51,7 @@ def each(fn, arguments, **options):
     return jax.jit(lambda tuples: [fn(*args) for args in tuples], **options)(arguments)
 
 
-@pytest.mark.parametrize("op", OPS, ids=repr)
+@pytest.mark.parametrize("op", SMALL, ids=repr)
 def test_fused_equals_unfused(op):
     lengths = [T, 0, 3, 1] * 30 if op.padded else [20, 0, 18, 1, 20, 19, 20, 20] * 2
     batches = [spaced(lengths, (2,) if dtype == "float16" else (), dtype) for dtype in DTYPES]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from tests.records import SMALL
 from tests.support import assert_close, gradient, lists, random_batch, rows, tail_of
-from tests.table import OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -27,7 +27,7 @@ def leaves(nested, depth):
     return nested if depth == 0 else leaves([item for group in nested for item in group], depth - 1)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.nests], ids=repr)
+@pytest.mark.parametrize("op", [op for op in SMALL if op.nests], ids=repr)
 def test_ops_act_on_the_innermost_level(op):
     for levels, fn in [(2, op), (3, jax.jit(op))]:
         r = deep_batch(levels)

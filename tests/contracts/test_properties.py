@@ -12,17 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxseq as js
+from tests.records import SMALL
+from tests.records.helpers import T
 from tests.support import assert_close, assert_rows, lists, normal, offsets_of, rows
-from tests.table import OPS, T
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
-
-# These do no arithmetic, or only such as NumPy does alike on NaN and inf.
-EXACT = """
-sum max min first last any all argmax argmin broadcast cumsum sort argsort top_k kth_value reverse
-slice concatenate take repeat take_along filter reshape windows group_by to_padded from_padded
-gather crop paste
-"""
 
 
 @st.composite
@@ -48,9 +42,9 @@ def batches(draw, longest=40, dtypes=("float32",), special=False):
     return js.Ragged(values.astype(dtype), offsets)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if not op.slow], ids=repr)
+@pytest.mark.parametrize("op", [op for op in SMALL if not op.slow], ids=repr)
 def test_random_batches_match_the_reference(op):
-    fn, exact = jax.jit(op), op.name.split()[0] in EXACT.split()
+    fn, exact = jax.jit(op), op.record.exact
 
     @given(batches(T if op.padded else 40, ("float32", "int32") if exact else ("float32",), exact))
     def check(r):

@@ -1,10 +1,10 @@
-"""The eight rules of docs/rules.md, each over the table of every public op.
+"""The eight rules of docs/rules.md, each over the small cases of every op in `tests/records`.
 
 Each runs on the kernels of every platform, forced onto the device at hand, and with rank promotion
 and dtype promotion set to raise, which is half of rule 8.
 """
 
-import dataclasses
+import copy
 import functools
 import inspect
 import itertools
@@ -18,8 +18,8 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
-from jaxseq._base import platform
-from tests import table
+from jaxseq._base.tracing import platform
+from tests.records import RECORDS, SMALL, dense
 from tests.support import (
     assert_close,
     assert_rows,
@@ -35,7 +35,6 @@ from tests.support import (
     tail_of,
     two_devices,
 )
-from tests.table import BASIC, EXEMPT, OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -50,16 +49,10 @@ def _strict():
         yield
 
 
-# These only combine kernels that other ops take through all rules on a TPU's forms.
-COMBINED = """
-mean pool min first last std all argmin log_softmax where shift update_slice resize split unique
-quantile cartesian from_mask from_lengths from_padded sequence_mask map Ragged repeat reshape
-gru_cell lstm_cell lstm rnn ctc_loss ctc_align ctc_decode viterbi edit_distance
-"""
-OTHERS = [op for op in OPS if op.name not in BASIC]
+OTHERS = [op for op in SMALL if not op.basic]
 CASES = [
-    *((op, on) for op in OPS for on in platform.PLATFORMS if on == "cpu" or op.name in BASIC),
-    *((op, "tpu") for op in OTHERS if op.name.split()[0] not in COMBINED.split()),
+    *((op, on) for op in SMALL for on in platform.PLATFORMS if on == "cpu" or op.basic),
+    *((op, "tpu") for op in OTHERS if not op.record.composite),
 ]
 
 
@@ -152,10 +145,18 @@ def assert_as_reference(op):
         assert_close(np.vdot(grads[name], d), (at[1] - at[0]) / 2e-5, 1e-4)
 
 
-def test_every_public_name_is_in_the_table_or_exempt():
-    tested = {op.name.split()[0] for op in OPS}
-    assert tested | set(EXEMPT) == set(js.__all__)
-    assert not tested & set(EXEMPT)
+def test_every_public_name_has_one_record_with_its_cases():
+    assert sorted(record.name for record in RECORDS) == sorted(js.__all__)
+    for record in RECORDS:
+        assert bool(record.small) != bool(record.host or record.tested_by), record.name
+        assert record.large or not record.small, record.name
+
+
+@pytest.mark.unforced
+def test_a_profile_shows_the_public_name(op):
+    r = batch()
+    jaxpr = jax.make_jaxpr(functools.partial(apply, op))(inputs_of(op, r), r.offsets)
+    assert re.search(rf"jaxseq\.{op.record.name}\b", jaxpr.pretty_print(name_stack=True))
 
 
 def test_the_result_and_gradients_are_those_of_the_reference(op):
@@ -236,7 +237,8 @@ def compilations(monkeypatch):
 def test_rules_1_and_2_an_eager_call_compiles_once_whatever_the_lengths(op, compilations):
     counts, counting = compilations
     if op.fn.__module__.startswith("jaxseq"):
-        op = dataclasses.replace(op, fn=counting(op.fn))
+        op = copy.copy(op)
+        op.fn = counting(op.fn)
     first = op(batch())
     assert max(counts) <= 1
     assert_rows(first, op.expected(batch()))
@@ -441,7 +443,7 @@ def test_rule_8_checkify_finds_no_bad_index(op):
     # checkify itself fails on a mapped dynamic_update_slice, so these two are called directly.
     direct = {
         "paste": lambda r: js.paste(r.values, r.values, r.offsets[1:3]),
-        "strided_copy": lambda r: table.strided_copy(r.values, r.offsets[-1], r.values[:2]),
+        "strided_copy": lambda r: dense.strided_copy(r.values, r.offsets[-1], r.values[:2]),
     }
     checked = checkify.checkify(jax.jit(direct.get(op.name, op)), checkify.index_checks)
     assert jax.jit(checked)(batch(tail=0))[0].get() is None

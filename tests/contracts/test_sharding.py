@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jaxseq as js
 from examples import data_parallel
 from tests.contracts import distributed_worker, sharded_table
+from tests.records import SMALL
 from tests.support import (
     assert_close,
     assert_rows,
@@ -30,7 +31,6 @@ from tests.support import (
     total,
     two_devices,
 )
-from tests.table import OPS
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -214,7 +214,7 @@ def test_features_may_be_split_over_devices(mesh, op):
     indirect=["platform"],
 )
 def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
-    (op,) = (op for op in OPS if op.name == name)
+    (op,) = (op for op in SMALL if op.name == name)
     batches = [random_batch([i, 5, 0, 2], (2,), 300, seed=i) for i in range(4)]
     stacks = stack([(r, op.arguments(r)) for r in batches])
     got = jax.jit(jax.vmap(op))(*jax.device_put(stacks, P("d")))

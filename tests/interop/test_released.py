@@ -5,6 +5,8 @@ Each folder in `released/` was written by `released/write.py` with the commit th
 
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -68,6 +70,17 @@ def test_top_k_of_an_array_still_defaults_to_its_last_axis():
 
 def test_a_pickle_opens(release, state):
     assert_same(pickle.loads((release / "state.pickle").read_bytes()), state)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("_sequence.top_k", "TopK"), ("_nn.decoded", "Decoded"), ("_recurrent.params", "GRUParams")],
+)
+def test_a_moved_class_unpickles_before_jaxseq_is_imported(module, name):
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    stored = f"cjaxseq.{module}\n{name}\n.".encode()
+    output = subprocess.check_output([sys.executable, "-c", code], input=stored)
+    assert output.decode().strip() == f"<class 'jaxseq.{name}'>"
 
 
 def test_a_checkpoint_opens(release, state):

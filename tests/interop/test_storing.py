@@ -37,6 +37,12 @@ def test_pickle():
     assert_same(pickle.loads(pickle.dumps(state())), state())
 
 
+def test_a_new_pickle_names_no_private_module():
+    stored = pickle.dumps((state(), js.Batch({}, None), js.TopK(1, 2), js.Decoded(1, 2), js.sum))
+    assert b"jaxseq" in stored
+    assert b"jaxseq._" not in stored
+
+
 def test_pickles_of_version_0_1_still_open():
     stored = (
         b"cjaxseq._recurrent.params\n_unpickle\n(cjaxseq._recurrent.params\nGRUParams\n"

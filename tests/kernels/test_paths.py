@@ -9,8 +9,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
-from jaxseq._base.platform import force
-from jaxseq._kernels import small_tables
+from jaxseq._base.tracing.platform import force
+from jaxseq._kernels.scatter import small_tables
+from tests.references import order
 from tests.support import (
     assert_close,
     assert_rows,
@@ -19,7 +20,6 @@ from tests.support import (
     normal,
     offsets_of,
     on_every_platform,
-    order,
     random_batch,
     rows,
     stack,
@@ -67,9 +67,7 @@ def test_tiles_of_every_width(count, total, row):
     )
 
 
-@pytest.mark.parametrize(
-    "total", [1, 64, 65, 128, 129, 575, 576, 4096, 4097, 2**14, 2**14 + 1, 2**21 + 33]
-)
+@pytest.mark.parametrize("total", [1, 128, 129, 575, 576, 4096, 4097, 2**14, 2**14 + 1, 2**21 + 33])
 @on_every_platform
 def test_ids_and_scans_at_every_depth(total):
     r = js.from_lengths(np.abs(normal(total)), np.insert(skewed(7, total), [0, 3], 0))
@@ -154,18 +152,6 @@ def test_gathered_rows_keep_their_bits(width):
         assert np.asarray(jax.jit(run)(x, fill)).tobytes() == expected.tobytes()
     grads = jax.jit(jax.grad(lambda *args: run(*args).sum(), (0, 1)))(x, 0.0)
     assert_trees_close(grads, (np.bincount([8, 0, 0])[:, None] * np.ones(width), 2 * width))
-
-
-@pytest.mark.parametrize(("row", "dtype"), [((5, 8), "float32"), ((16,), "float16")], ids=str)
-def test_rows_of_a_table_past_the_cache_keep_their_bits(row, dtype):
-    size, rng = 2**25 // np.zeros(row, dtype).nbytes + 1, np.random.default_rng(0)
-    x = np.frombuffer(rng.bytes(2**26), dtype)[: size * np.prod(row)].reshape(size, *row)
-    index = np.r_[-1, 0, size - 1, size, 2**31 - 1, -(2**31), rng.integers(0, size, 1018)]
-    both = np.int32([index, index[::-1]])
-    found = jax.jit(jax.vmap(lambda x, i: js.gather(x, i, fill=1.5), (None, 0)))(x, both)
-    expected = x[both % size]
-    expected[(both < 0) | (both >= size)] = 1.5
-    assert np.asarray(found).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -313,7 +299,7 @@ def test_a_large_k_on_data_that_leaves_few_survivors_or_many(dtype):
 @pytest.mark.parametrize(
     ("k", "row", "dtype"),
     [
-        *((k, (), "float32") for k in (1, 64, 65, 101, 2000)),
+        *((k, (), "float32") for k in (1, 32, 33, 101, 2000)),
         *((k, (2,), dtype) for k in (3, 70) for dtype in ("int32", "bfloat16", "uint64")),
         (150, (2,), "int32"),
     ],
@@ -322,7 +308,7 @@ def test_a_large_k_on_data_that_leaves_few_survivors_or_many(dtype):
 def test_ragged_top_k(k, row, dtype):
     x = awkward_values((1003, *row), jnp.dtype(dtype))
     with jax.enable_x64(dtype.endswith("64")):
-        r, largest = js.Ragged(x, offsets_of([0, 620, 64, 65, 1, 0, 150, 30, 70, 0])), k % 2 == 1
+        r, largest = js.Ragged(x, offsets_of([0, 684, 32, 33, 1, 0, 150, 30, 70, 0])), k % 2 == 1
         (values, indices), kth = jax.jit(
             lambda r: (js.top_k(r, k, largest=largest), js.kth_value(r, k, largest=largest))
         )(r)
@@ -389,9 +375,8 @@ def test_paths_for_large_inputs_keep_the_rules(name):
             assert not re.search(r"tensor<\d{3,}x[if]64>", text)  # The 64-bit tricks are for CPU.
 
 
-@pytest.mark.parametrize("count", [2**13 - 1, 2**13])
 @pytest.mark.parametrize("size", [1, 2**13, 2**31 - 2])
-def test_both_sorts_of_ids(count, size):
+def test_unique_ids_of_any_range(size, count=2**13):
     ids = np.random.default_rng(0).integers(0, size, count // 2 + 1).repeat(2)[:count][::-1]
     rows, local = js.unique_ids(js.from_list([ids[:-9]], capacity=count), size)
     distinct, places = np.unique(ids[:-9], return_inverse=True)
@@ -410,4 +395,4 @@ def test_small_tables(size):
     np.testing.assert_array_equal(found, np.where(inside, table[index % size], 0))
     np.testing.assert_array_equal(pull(jnp.ones_like(found))[0], reads)
     np.testing.assert_array_equal(small_tables.take(table, index[inside]), table[index[inside]])
-    np.testing.assert_array_equal(small_tables.marks(index, size=size), reads > 0)
+    np.testing.assert_array_equal(small_tables.index_mask(index, size=size), reads > 0)

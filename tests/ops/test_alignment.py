@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxseq as js
-from jaxseq._base import loops
-from jaxseq._base.platform import force
-from jaxseq._kernels import edit_distance
+from jaxseq._base.tracing import loops
+from jaxseq._base.tracing.platform import force
+from jaxseq._kernels.alignment import edit_distance
 from tests import alignment
 from tests.support import assert_close, gradient, kernels_of, lists, normal, random_batch, rows
 
@@ -294,12 +294,14 @@ def test_edit_distance_of_long_sequences_and_other_dtypes():
 
 def test_edit_distance_takes_a_step_for_each_element_of_a_alone(monkeypatch):
     """Otherwise a long `b` would cost its square. Its carry here runs through all of it."""
-    trips, repeat = [], loops.repeat
-    monkeypatch.setattr(loops, "repeat", lambda n, *rest: trips.append(int(n)) or repeat(n, *rest))
+    trips, repeat = [], loops.fori_loop
+    monkeypatch.setattr(
+        loops, "fori_loop", lambda n, *rest: trips.append(int(n)) or repeat(n, *rest)
+    )
     a, b = np.array([1, 2, 3]), np.array([1] + [0] * 40_000 + [3])
     left, right = ((jnp.array([0]), jnp.array([len(x)])) for x in (a, b))
     with kernels_of("tpu"), jax.disable_jit():
-        assert edit_distance._rolled(jnp.array(a), left, jnp.array(b), right).tolist() == [40_000]
+        assert edit_distance.rolled(jnp.array(a), left, jnp.array(b), right).tolist() == [40_000]
     assert trips == [1]
 
 

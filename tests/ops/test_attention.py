@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
 from jaxseq._kernels.blockwise.attention import _Flash
+from tests.references import reference_attention
 from tests.support import (
     assert_close,
     assert_rows,
@@ -19,7 +20,6 @@ from tests.support import (
     normal,
     offsets_of,
     random_batch,
-    reference_attention,
     rows,
 )
 

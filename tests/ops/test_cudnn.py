@@ -8,15 +8,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import (
-    assert_rows,
-    random_batch,
-    reference_attention,
-    rows,
-    stack,
-    tail_of,
-    two_devices,
-)
+from tests.references import reference_attention
+from tests.support import assert_rows, random_batch, rows, stack, tail_of, two_devices
 
 QUERIES, KEYS = [3, 0, 6, 1, 4, 2], [3, 2, 2, 7, 0, 2]
 cudnn = functools.partial(js.attention, implementation="cudnn", max_length=7)

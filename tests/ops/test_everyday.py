@@ -219,7 +219,14 @@ def test_pytrees_move_alike(run):
 
 def test_group_by_still_reads_a_list_of_rows_as_one_array():
     assert lists(js.group_by([7, 8, 9], [1, 0, 1], 2)) == [[8], [7, 9]]
-    assert lists(js.group_by([np.ones(2), np.zeros(2)], [1, 0], 2)) == [[[0, 0]], [[1, 1]]]
+    assert lists(js.group_by([[1, 1], [0, 0]], [1, 0], 2)) == [[[0, 0]], [[1, 1]]]
+    # As many arrays as keys are a pytree like any other.
+    assert list(map(lists, js.group_by([np.arange(2), np.ones(2)], [1, 0], 2))) == [
+        [[1], [0]],
+        [[1], [1]],
+    ]
+    with pytest.raises(ValueError, match=r"np.stack\(values\)"):
+        js.group_by([np.ones(3), np.zeros(3)], [1, 0], 2)
     assert lists(js.group_by({"a": [7, 8]}, [1, 0], 2)["a"]) == [[8], [7]]
 
 

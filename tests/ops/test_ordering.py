@@ -6,16 +6,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import (
-    assert_close,
-    assert_rows,
-    gradient,
-    kernels_of,
-    lists,
-    order,
-    random_batch,
-    rows,
-)
+from tests.references import order
+from tests.support import assert_close, assert_rows, gradient, kernels_of, lists, random_batch, rows
 
 PAIRS = js.from_list([[[1.0, 9.0], [5.0, 2.0], [7.0, 3.0]]])
 

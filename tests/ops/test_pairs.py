@@ -6,14 +6,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import (
-    assert_rows,
-    assert_trees_close,
-    normal,
-    random_batch,
-    reference_knn,
-    rows,
-)
+from tests.references import reference_knn
+from tests.support import assert_rows, assert_trees_close, normal, random_batch, rows
 
 QUERIES, POINTS = [3, 140, 0, 2, 33, 70], [2, 140, 5, 0, 1100, 64]
 

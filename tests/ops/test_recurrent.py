@@ -12,6 +12,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxseq as js
+from tests.references import reference_layer, reference_step
 from tests.support import (
     assert_close,
     assert_rows,
@@ -20,8 +21,6 @@ from tests.support import (
     normal,
     ragged,
     random_batch,
-    reference_layer,
-    reference_step,
     rows,
 )
 

@@ -6,16 +6,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import (
-    assert_close,
-    gradient,
-    lists,
-    normal,
-    ragged,
-    random_batch,
-    reference_layer,
-    rows,
-)
+from tests.references import reference_layer
+from tests.support import assert_close, gradient, lists, normal, ragged, random_batch, rows
 
 pytestmark = pytest.mark.usefixtures("unoptimized", "platform")
 

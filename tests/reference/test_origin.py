@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.support import assert_close, order
+from tests.references import order
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize("offsets", [[0, 10], [0, 2, 7, 10]])

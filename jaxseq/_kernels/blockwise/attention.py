@@ -25,14 +25,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import iota, row_at, where_rows
-from jaxseq._base.transforms import PyTree, custom_jvp
-from jaxseq._kernels.barrier import pinned
+from jaxseq._base.indexing import get_row, iota, where_rows
+from jaxseq._base.tracing.transforms import PyTree, custom_jvp
+from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.blockwise import tiles
 from jaxseq._kernels.blockwise.derivatives import jvp_from_backward
 from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
 from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
-from jaxseq._kernels.runs import Runs
+from jaxseq._kernels.rearrange.ranges import Ranges
 
 # The bound on S - m. It is not zero, as `minimum` halves the derivative at a tie.
 _MAX_EXPONENT = 2**-10
@@ -45,26 +45,26 @@ def _modify(tile: Tile, window: Window, scores: Array, score_mod: Any, *data: Py
         return jnp.where(mask[None], scores, -np.inf)
 
     # score_mod may be NaN on masked pairs, and masking its result would not keep that out of the
-    # gradients. So they all get the arguments of one pair that counts, in the first column.
+    # gradients. So they all get the arguments of one unmasked pair, in the first column.
     first = tile.columns.indices[0] - tile.positions[0]
     row = jnp.int32(0) if window.right is None else first - window.right
 
-    def of_queries(x: Array) -> Array:
-        return where_rows(mask, x[:, None], lax.stop_gradient(row_at(x, row))[None, None])
+    def per_query(x: Array) -> Array:
+        return where_rows(mask, x[:, None], lax.stop_gradient(get_row(x, row))[None, None])
 
-    def of_keys(x: Array) -> Array:
+    def per_key(x: Array) -> Array:
         return where_rows(mask, x[None], lax.stop_gradient(x[:1])[None])
 
     q_rows, k_rows = jax.tree.map(tiles.as_rows, data)
-    pairs = [of_queries(tile.positions), of_keys(tile.columns.indices)]
-    pairs += [jax.tree.map(of_queries, q_rows), jax.tree.map(of_keys, k_rows)]
+    pairs = [per_query(tile.positions), per_key(tile.columns.indices)]
+    pairs += [jax.tree.map(per_query, q_rows), jax.tree.map(per_key, k_rows)]
 
-    def of_head(scores: Array, head: Array) -> Array:
-        of_pairs = jax.vmap(jax.vmap(score_mod, (0, None, 0)), (0, None, 0))
-        modified = of_pairs(jnp.where(mask, scores, 1), head, pairs)
+    def modify_head(scores: Array, head: Array) -> Array:
+        modify_pairs = jax.vmap(jax.vmap(score_mod, (0, None, 0)), (0, None, 0))
+        modified = modify_pairs(jnp.where(mask, scores, 1), head, pairs)
         return jnp.where(mask, modified.astype(scores.dtype), -np.inf)
 
-    return pinned(jax.vmap(of_head)(scores, iota(len(scores))))
+    return materialize(jax.vmap(modify_head)(scores, iota(len(scores))))
 
 
 def _hash(bits: Array) -> Array:
@@ -84,17 +84,17 @@ class _Flash:
     precision: Any
     dtype: np.dtype  # For the operands of products.
 
-    def dot(self, tile: Tile, dtype: np.dtype, a: Array, b: Array, form: str) -> Array:
+    def dot(self, tile: Tile, dtype: np.dtype, a: Array, b: Array, layout: str) -> Array:
         """`a @ b`, where "t" transposes an operand as in BLAS. A key head's queries are stacked."""
         groups, (heads, queries, _), wide = self.groups, a.shape, a.dtype
         a, b = (tile.operand(x, dtype) for x in (a, b))
         a, b = (x.reshape(groups, len(x) // groups * x.shape[1], x.shape[2]) for x in (a, b))
-        axes = {"nn": ([2], [1]), "nt": ([2], [2]), "tn": ([1], [1])}[form]
+        axes = {"nn": ([2], [1]), "nt": ([2], [2]), "tn": ([1], [1])}[layout]
         product = lax.dot_general(a, b, (axes, ([0], [0])), self.precision, wide)
-        return product if form == "tn" else product.reshape(heads, queries, product.shape[2])
+        return product if layout == "tn" else product.reshape(heads, queries, product.shape[2])
 
     def scores(self, tile: Tile, q: Array, k: Array, scale: Array) -> Array:
-        if tile.on_cpu or self.dtype == q.dtype:  # Fewer numbers to scale.
+        if not tile.tensor_cores or self.dtype == q.dtype:  # Fewer numbers to scale.
             return self.dot(tile, self.dtype, q * scale, k, "nt")
         return self.dot(tile, self.dtype, q, k, "nt") * scale
 
@@ -144,12 +144,12 @@ class _Flash:
 
         # Gradients can be too small or too large for float16.
         dtype = p.dtype if self.dtype == np.float16 else self.dtype
-        dot, p = functools.partial(self.dot, tile, dtype), tile.stored(p, dtype)
+        dot, p = functools.partial(self.dot, tile, dtype), tile.rounded(p, dtype)
         dv = dot(self.dropout(p, tile, seeds), d_out, "tn")
         dp = self.dropout(dot(d_out, v, "nt"), tile, seeds)
-        ds, d_score_mod, d_q_data, d_k_data = modify_vjp(p * tile.stored(dp - delta, dtype))
+        ds, d_score_mod, d_q_data, d_k_data = modify_vjp(p * tile.rounded(dp - delta, dtype))
         dq, dk = dot(ds, k, "nn"), dot(ds, q, "tn") * scale
-        shared = (dq * q).sum(), d_score_mod, seeds  # Integers only hold their place.
+        shared = (dq * q).sum(), d_score_mod, seeds  # Integers are placeholders.
         return Sides((dq * scale, d_q_data), (dk, dv, d_k_data), shared)
 
 
@@ -166,17 +166,17 @@ def _like(inputs: Sides, statistics: int) -> Sides:
 
 
 @custom_jvp
-def _attend(runs: tuple[Runs, Runs], inputs: Sides, *, flash: _Flash) -> Any:
+def _attend(ranges: tuple[Ranges, Ranges], inputs: Sides, *, flash: _Flash) -> Any:
     """O, m and l."""
     reduction = Reduction(flash.tiling, flash.init, flash.forward, flash.finish, flash.merge)
-    return reduce_tiles(reduction, runs, inputs, _like(inputs, 2)).rows
+    return reduce_tiles(reduction, ranges, inputs, _like(inputs, 2)).rows
 
 
 def _attend_jvp(primals: Any, tangents: Any, *, flash: _Flash) -> Any:
-    runs, inputs = primals
-    out, row_max, row_sum = results = _attend(runs, inputs, flash=flash)
+    ranges, inputs = primals
+    out, row_max, row_sum = results = _attend(ranges, inputs, flash=flash)
     # The tangents of P V and of -rowsum(P) for a fixed m, whose cotangents are dO and delta.
-    operands = runs, inputs, Sides(row_max), tangents[1], _like(inputs, 1)
+    operands = ranges, inputs, Sides(row_max), tangents[1], _like(inputs, 1)
     pv_dot, sum_dot = jvp_from_backward(flash.backward, flash.tiling, *operands).rows
     # Neither O nor m + log(l) depends on m, which may therefore count as a constant.
     out_dot = (pv_dot + out * sum_dot) / _or_one(row_sum)
@@ -188,7 +188,7 @@ _attend.defjvp(_attend_jvp, symbolic_zeros=True)
 
 def attend(
     qkv: tuple[Array, Array, Array],
-    runs: tuple[Runs, Runs],
+    ranges: tuple[Ranges, Ranges],
     data: tuple[PyTree, PyTree],
     scale: Array,
     score_mod: Any,
@@ -208,6 +208,8 @@ def attend(
     shared = scale, jax.tree.map(dtypes.widen, score_mod), seeds
     dtype = tiles.operand_dtype(qkv, precision)
     flash = _Flash(Tiling(512, 128, heads, window), k.shape[1], dropout, precision, dtype)
-    out, row_max, row_sum = _attend(runs, Sides((q, data[0]), (k, v, data[1]), shared), flash=flash)
+    out, row_max, row_sum = _attend(
+        ranges, Sides((q, data[0]), (k, v, data[1]), shared), flash=flash
+    )
     logsumexp = jnp.where(row_sum == 0, -np.inf, row_max + jnp.log(_or_one(row_sum)))
     return out, logsumexp[..., 0]

@@ -14,13 +14,13 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxseq._base.transforms import PyTree, is_zero, vary_like
+from jaxseq._base.tracing.transforms import PyTree, is_zero, vary_like
 from jaxseq._kernels.blockwise import loop
 from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling
-from jaxseq._kernels.runs import Runs
+from jaxseq._kernels.rearrange.ranges import Ranges
 
 
-class _Sum(NamedTuple):
+class _TileSum(NamedTuple):
     """The primitive's operands are the leaves of `(runs, primals, x)`."""
 
     backward: Callable[[Tile, Sides, Sides], Sides]  # Of a tile, its primals and cotangents.
@@ -57,16 +57,16 @@ def _select(tree: PyTree, chosen: Sequence[bool]) -> PyTree:
     return jax.tree.unflatten(structure, kept)
 
 
-def _bind(job: _Sum, operands: Any, like: Sides) -> list[Array]:
+def _bind(params: _TileSum, operands: Any, like: Sides) -> list[Array]:
     (leaves, structure), (shapes, results) = jax.tree.flatten(operands), jax.tree.flatten(like)
-    job = job._replace(operands=structure, results=results, like=tuple(shapes))
-    return list(_tile_sum_p.bind(*vary_like(leaves), job=job))
+    params = params._replace(operands=structure, results=results, like=tuple(shapes))
+    return list(_tile_sum_p.bind(*vary_like(leaves), params=params))
 
 
 def jvp_from_backward(
     backward: Callable[[Tile, Sides, Sides, Sides], Sides],
     tiling: Tiling,
-    runs: tuple[Runs, Runs],
+    ranges: tuple[Ranges, Ranges],
     inputs: Sides,
     residuals: Sides,
     tangents: Sides,
@@ -81,29 +81,34 @@ def jvp_from_backward(
     def gradients(tile: Tile, primals: Sides, cotangents: Sides) -> Any:
         return _select(backward(tile, *_unzip(primals), cotangents), perturbed)
 
-    operands = runs, _zip(inputs, residuals), _select(tangents, perturbed)
-    results = _bind(_Sum(gradients, True, tiling), operands, like)
+    operands = ranges, _zip(inputs, residuals), _select(tangents, perturbed)
+    results = _bind(_TileSum(gradients, True, tiling), operands, like)
     return cast(Sides, jax.tree.unflatten(jax.tree.structure(like), results))
 
 
-def _run(*operands: Array, job: _Sum) -> list[Array]:
+def _run(*operands: Array, params: _TileSum) -> list[Array]:
     def run(*operands: Array) -> list[Array]:
-        (runs, *inputs), like = job.operands.unflatten(operands), job.results.unflatten(job.like)
-        sums = loop.reduce_tiles(loop.summed(job.tiling, job.terms), runs, _zip(*inputs), like)
+        (ranges, *inputs), like = (
+            params.operands.unflatten(operands),
+            params.results.unflatten(params.like),
+        )
+        sums = loop.reduce_tiles(
+            loop.summed(params.tiling, params.terms), ranges, _zip(*inputs), like
+        )
         return jax.tree.leaves(sums)
 
-    for axes in reversed(job.in_axes):
+    for axes in reversed(params.in_axes):
         run = jax.vmap(run, axes + (0,) * (len(operands) - len(axes)))
     return run(*operands)
 
 
-def _result_types(*operands: Any, job: _Sum) -> Any:
+def _result_types(*operands: Any, params: _TileSum) -> Any:
     if any(any(x.sharding.spec) for x in operands):  # Only a trace knows the results' sharding.
-        types = jax.make_jaxpr(functools.partial(_run, job=job))(*operands).out_avals
+        types = jax.make_jaxpr(functools.partial(_run, params=params))(*operands).out_avals
         return [x.update(manual_axis_type=operands[0].manual_axis_type) for x in types]
-    mapped = operands[-1].shape[: len(job.in_axes)]
+    mapped = operands[-1].shape[: len(params.in_axes)]
     plain = {"weak_type": False, "sharding": operands[0].sharding.update(spec=jax.P())}
-    return [operands[0].update(shape=mapped + x.shape, dtype=x.dtype, **plain) for x in job.like]
+    return [operands[0].update(shape=mapped + x.shape, dtype=x.dtype, **plain) for x in params.like]
 
 
 def _broadcast(x: Array, other: Array, in_axes: Sequence[tuple[int | None, int]]) -> Array:
@@ -112,13 +117,13 @@ def _broadcast(x: Array, other: Array, in_axes: Sequence[tuple[int | None, int]]
     return cast(Array, functools.reduce(jax.vmap, reversed(in_axes), lambda x, _: x)(x, other))
 
 
-def _jvp(operands: Any, tangents: Any, *, job: _Sum) -> Any:
+def _jvp(operands: Any, tangents: Any, *, params: _TileSum) -> Any:
     def regroup(leaves: Sequence[Any]) -> tuple[Any, Sides]:
         """The old primals and x together are the new primals."""
-        runs, *inputs = job.operands.unflatten(leaves)
-        return runs, _zip(*inputs)
+        ranges, *inputs = params.operands.unflatten(leaves)
+        return ranges, _zip(*inputs)
 
-    in_axes = [axes + (0,) * (len(operands) - len(axes)) for axes in job.in_axes]
+    in_axes = [axes + (0,) * (len(operands) - len(axes)) for axes in params.in_axes]
     dots = [
         None
         if type(dot) is ad.Zero or dot.dtype == jax.float0
@@ -130,45 +135,50 @@ def _jvp(operands: Any, tangents: Any, *, job: _Sum) -> Any:
 
     def backward(tile: Tile, blocks: Sides, cotangents: Sides) -> Sides:
         def terms(varied: Sides) -> Sides:
-            return job.terms(tile, jax.tree.map(lambda x, y: x if y is None else y, blocks, varied))
+            return params.terms(
+                tile, jax.tree.map(lambda x, y: x if y is None else y, blocks, varied)
+            )
 
         return cast(Sides, jax.vjp(terms, _select(blocks, perturbed))[1](cotangents)[0])
 
     axes = tuple(tuple(axes[i] for i in order) for axes in in_axes)
-    jvp, like = _Sum(backward, True, job.tiling, in_axes=axes), job.results.unflatten(job.like)
+    jvp, like = (
+        _TileSum(backward, True, params.tiling, in_axes=axes),
+        params.results.unflatten(params.like),
+    )
     y_dot = _bind(jvp, (*regroup(operands), regroup(dots)[1]), like)
-    return _tile_sum_p.bind(*operands, job=job), y_dot
+    return _tile_sum_p.bind(*operands, params=params), y_dot
 
 
-def _transpose(cotangents: Any, *operands: Any, job: _Sum) -> Any:
+def _transpose(cotangents: Any, *operands: Any, params: _TileSum) -> Any:
     def shape_of(x: Any) -> jax.ShapeDtypeStruct:
         aval = x.aval if ad.is_undefined_primal(x) else x
-        return jax.ShapeDtypeStruct(aval.shape[len(job.in_axes) :], aval.dtype)
+        return jax.ShapeDtypeStruct(aval.shape[len(params.in_axes) :], aval.dtype)
 
-    runs, primals, _ = job.operands.unflatten(operands)
-    like = job.operands.unflatten(map(shape_of, operands))[2]
-    y = job.results.unflatten(map(ad.instantiate_zeros, cotangents))
-    results = _bind(job._replace(transposed=not job.transposed), (runs, primals, y), like)
+    ranges, primals, _ = params.operands.unflatten(operands)
+    like = params.operands.unflatten(map(shape_of, operands))[2]
+    y = params.results.unflatten(map(ad.instantiate_zeros, cotangents))
+    results = _bind(params._replace(transposed=not params.transposed), (ranges, primals, y), like)
     pairs = zip(operands, [None] * (len(operands) - len(results)) + results, strict=True)
     return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
 
 
-def _batch(_: Any, operands: Any, axes: Any, *, job: _Sum) -> Any:
+def _batch(_: Any, operands: Any, axes: Any, *, params: _TileSum) -> Any:
     mapped = [pair for pair in zip(operands, axes, strict=True) if pair[1] is not None]
     if not mapped:
-        return _tile_sum_p.bind(*operands, job=job), [None] * len(job.like)
-    (other, other_axis), fixed = mapped[0], len(operands) - job.operands.children()[2].num_leaves
+        return _tile_sum_p.bind(*operands, params=params), [None] * len(params.like)
+    (other, other_axis), fixed = mapped[0], len(operands) - params.operands.children()[2].num_leaves
     moved = [
         x if axis is None and i < fixed else _broadcast(x, other, [(axis, other_axis)])
         for i, (x, axis) in enumerate(zip(operands, axes, strict=True))
     ]
-    in_axes = tuple(None if axis is None else 0 for axis in axes[:fixed]), *job.in_axes
-    return _tile_sum_p.bind(*moved, job=job._replace(in_axes=in_axes)), [0] * len(job.like)
+    in_axes = tuple(None if axis is None else 0 for axis in axes[:fixed]), *params.in_axes
+    return _tile_sum_p.bind(*moved, params=params._replace(in_axes=in_axes)), [0] * len(params.like)
 
 
 _tile_sum_p = Primitive("jaxseq_tile_sum")
 _tile_sum_p.multiple_results = True
-_tile_sum_p.def_impl(jax.jit(_run, static_argnames="job"))
+_tile_sum_p.def_impl(jax.jit(_run, static_argnames="params"))
 _tile_sum_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_tile_sum_p, mlir.lower_fun(_run))
 ad.primitive_jvps[_tile_sum_p] = _jvp

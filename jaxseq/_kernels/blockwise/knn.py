@@ -12,72 +12,77 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._base import dtypes, loops
-from jaxseq._base.indexing import any_set, fold, iota, put_rows, take_rows, where_rows
-from jaxseq._base.transforms import custom_jvp, jvp_of_perturbed, max_over_vmap
-from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels import order, runs, top_k
-from jaxseq._kernels.barrier import pinned
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import any_true, iota, put_rows, reduce_pairwise, take_rows, where_rows
+from jaxseq._base.tracing import loops
+from jaxseq._base.tracing.transforms import custom_jvp, jvp_of_perturbed, max_over_vmap
+from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
 from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
-from jaxseq._kernels.gather_scatter import gather
+from jaxseq._kernels.offsets import offset_math
+from jaxseq._kernels.rearrange import ranges
+from jaxseq._kernels.scatter.gather_scatter import gather
+from jaxseq._kernels.sort import order
+from jaxseq._kernels.top_k import top_k
 
-# Up to so many features, subtracting each pair's is as fast as a matrix product.
-_FEW = 8
+# Up to this many features, subtracting each pair's is as fast as a matrix product.
+_FEW_FEATURES = 8
 # The product is trusted while it cancels at most four bits.
-_CANCELS = 16
+_MAX_CANCELLATION = 16
 # Its error, in units of eps (|q|² + |p|²).
-_ERROR = 8
+_ERROR_BOUND = 8
 
 Parts = tuple[Array, ...]
 """Floats `[..., D]` that add up to the coordinates. Wide integers need two."""
 
 
 def _difference(q: Parts, p: Parts) -> Array:
-    return fold(jnp.add, [a - b for a, b in zip(q, p, strict=True)])
+    return reduce_pairwise(jnp.add, [a - b for a, b in zip(q, p, strict=True)])
 
 
-def _by_subtracting(q: Parts, p: Parts) -> Array:
+def _direct_distances(q: Parts, p: Parts) -> Array:
     """`[T, S]` squared distances, feature by feature."""
-    p = tuple(pinned(x.T) for x in p)  # Stored, so that each feature is read as a vector.
+    p = tuple(materialize(x.T) for x in p)  # So that each feature is read as a vector.
     squares = [
         jnp.square(_difference(tuple(x[:, i, None] for x in q), tuple(x[None, i] for x in p)))
         for i in range(len(p[0]))
     ]
-    return fold(jnp.add, squares or [jnp.zeros((len(q[0]), p[0].shape[1]), q[0].dtype)])
+    return reduce_pairwise(jnp.add, squares or [jnp.zeros((len(q[0]), p[0].shape[1]), q[0].dtype)])
 
 
-def _by_multiplying(q: Parts, p: Parts, tile: Tile, mask: Array, k: int, precision: Any) -> Array:
-    """The same, but only each query's k smallest need to be accurate."""
-    centre = tuple(x[:1] for x in q)
-    near_q, near_p = _difference(q, centre), _difference(p, centre)
-    norms = jnp.square(near_q).sum(1)[:, None] + jnp.square(near_p).sum(1)[None]
-    distances = norms - 2 * jnp.matmul(near_q, near_p.T, precision=precision or "highest")
+def _expanded_distances(
+    q: Parts, p: Parts, tile: Tile, mask: Array, k: int, precision: Any
+) -> Array:
+    """`[T, S]` squared distances by a product. Only each query's k smallest are accurate."""
+    center = tuple(x[:1] for x in q)
+    centered_q, centered_p = _difference(q, center), _difference(p, center)
+    norms = jnp.square(centered_q).sum(1)[:, None] + jnp.square(centered_p).sum(1)[None]
+    distances = norms - 2 * jnp.matmul(centered_q, centered_p.T, precision=precision or "highest")
     # A search among the queries themselves would otherwise have to refine every tile.
-    twins = take_rows(p, tile.rows.indices - tile.columns.indices[0])
-    is_twin = tile.rows.indices[:, None] == tile.columns.indices[None]
-    itself = is_twin & (jnp.abs(_difference(q, twins)).sum(1) == 0)[:, None]
-    cancels = mask & ~itself & ~((distances >= norms / _CANCELS) & jnp.isfinite(norms))
-    distances = jnp.where(itself, 0, distances)
+    diagonal_points = take_rows(p, tile.rows.indices - tile.columns.indices[0])
+    is_diagonal = tile.rows.indices[:, None] == tile.columns.indices[None]
+    is_self = is_diagonal & (jnp.abs(_difference(q, diagonal_points)).sum(1) == 0)[:, None]
+    cancels = mask & ~is_self & ~((distances >= norms / _MAX_CANCELLATION) & jnp.isfinite(norms))
+    distances = jnp.where(is_self, 0, distances)
 
     def refine(carry: Any) -> Any:
         """Recomputes the candidates with the lowest bounds, until k are below all the others."""
         _, distances, bounds = carry
         count = min(np.clip(2 * k, 16, 64), bounds.shape[1])
-        lowest, chosen = top_k.along_axis(bounds, int(count), False, 1)
+        lowest, chosen = top_k.dense_top_k(bounds, int(count), False, 1)
         exact = jnp.square(_difference(tuple(x[:, None] for x in q), take_rows(p, chosen))).sum(2)
         where, limit = (iota(len(chosen))[:, None], chosen), lowest[:, -1:]
         distances, bounds = put_rows(distances, where, exact), put_rows(bounds, where, np.inf)
         settled = (mask & (bounds == np.inf) & (distances <= limit)).sum(1, np.int32)
-        return max_over_vmap(any_set((settled < k) & (limit[:, 0] < np.inf))), distances, bounds
+        return max_over_vmap(any_true((settled < k) & (limit[:, 0] < np.inf))), distances, bounds
 
     def refined() -> Array:
-        bounds = distances - _ERROR * np.finfo(norms.dtype).eps * norms
+        bounds = distances - _ERROR_BOUND * np.finfo(norms.dtype).eps * norms
         bounds = jnp.where(mask, jnp.where((bounds > 0) & (bounds < np.inf), bounds, 0), np.inf)
         carry = jnp.ones((), bool), jnp.maximum(distances, 0), bounds
-        return loops.repeat_while(lambda carry: carry[0], refine, carry)[1]
+        return loops.while_loop(lambda carry: carry[0], refine, carry)[1]
 
-    return loops.cond(any_set(cancels), refined, lambda: distances)
+    return loops.cond(any_true(cancels), refined, lambda: distances)
 
 
 def _as_rank(x: Array, nan_wins: bool) -> Array:
@@ -107,16 +112,16 @@ def _search(k: int, dot: bool, exclude_self: bool, precision: Any) -> Reduction:
             mask &= tile.rows.indices[:, None] != tile.columns.indices[None]
         if dot:
             scores = jnp.matmul(q[0], p[0].T, precision=precision)
-        elif q[0].shape[1] <= _FEW:
-            scores = -_by_subtracting(q, p)
+        elif q[0].shape[1] <= _FEW_FEATURES:
+            scores = -_direct_distances(q, p)
         else:
-            scores = -_by_multiplying(q, p, tile, mask, k, precision)
-        # Ties go to the earlier entry, and so to the lower index.
+            scores = -_expanded_distances(q, p, tile, mask, k, precision)
+        # Ties go to the earlier candidate, and so to the lower index.
         # Fused into the concatenation, the new ones would be computed a number at a time.
-        entries = [ranks, pinned(jnp.where(mask, _as_rank(scores, dot), -np.inf))]
-        ranks, entry = top_k.along_axis(jnp.concatenate(entries, 1), k, True, 1)
-        kept = jax.vmap(take_rows)(indices, entry)
-        return (ranks, jnp.where(entry < k, kept, entry - k + tile.columns.indices[0])), ()
+        candidates = [ranks, materialize(jnp.where(mask, _as_rank(scores, dot), -np.inf))]
+        ranks, candidate = top_k.dense_top_k(jnp.concatenate(candidates, 1), k, True, 1)
+        kept = jax.vmap(take_rows)(indices, candidate)
+        return (ranks, jnp.where(candidate < k, kept, candidate - k + tile.columns.indices[0])), ()
 
     def finish(state: Any) -> Sides:
         ranks, indices = state
@@ -127,33 +132,33 @@ def _search(k: int, dot: bool, exclude_self: bool, precision: Any) -> Reduction:
     return Reduction(Tiling(128, 2048, depth=8, min_edge=1024), init, step, finish)
 
 
-def _measure(q: Array, points: Array, slots: Array, dot: bool, dtype: np.dtype) -> Array:
-    """The values of the `[N, k]` chosen `slots`, as JAX can differentiate them."""
+def _recompute(q: Array, points: Array, slots: Array, dot: bool, dtype: np.dtype) -> Array:
+    """The values of the `[N, k]` chosen `slots`, in a form that JAX can differentiate."""
     q, points = q.astype(dtype), points.astype(dtype)
 
-    def of(slots: Array) -> Array:
-        own, chosen = (
+    def values_at(slots: Array) -> Array:
+        queries, chosen = (
             where_rows(slots >= 0, jnp.broadcast_to(q, (*slots.shape, q.shape[1]))),
             gather(points, slots),
         )
-        return (own * chosen if dot else jnp.square(own - chosen)).sum(-1)
+        return (queries * chosen if dot else jnp.square(queries - chosen)).sum(-1)
 
-    if min(slots.shape[1], q.shape[1]) <= _FEW:
-        return of(slots.T).T
+    if min(slots.shape[1], q.shape[1]) <= _FEW_FEATURES:
+        return values_at(slots.T).T
     # One neighbour at a time, as all together would take k times the memory of q.
-    values: Array = lax.map(jax.checkpoint(of), slots.T)
+    values: Array = lax.map(jax.checkpoint(values_at), slots.T)
     return values.T
 
 
 @custom_jvp
 def _differentiable(values: Array, q: Array, points: Array, slots: Array, *, dot: bool) -> Array:
-    """The `values` that the search found, with the derivatives of `_measure`."""
+    """The `values` that the search found, with the derivatives of `_recompute`."""
     return values
 
 
 def _differentiable_jvp(primals: Any, tangents: Any, *, dot: bool) -> tuple[Array, Array]:
-    measure = functools.partial(_measure, slots=primals[3], dot=dot, dtype=primals[0].dtype)
-    dots = jvp_of_perturbed(measure, primals[1:3], tangents[1:3])
+    recompute = functools.partial(_recompute, slots=primals[3], dot=dot, dtype=primals[0].dtype)
+    dots = jvp_of_perturbed(recompute, primals[1:3], tangents[1:3])
     return _differentiable(*primals, dot=dot), dots
 
 
@@ -181,11 +186,11 @@ def nearest(
         return (x if dtypes.accumulator(x.dtype) == dtype else x.astype(dtype),)
 
     inputs = lax.stop_gradient(Sides(parts(q), parts(points)))
-    sequences = runs.readable_runs(offsets[0], len(q)), runs.readable_runs(offsets[1], len(points))
+    sequences = ranges.readable(offsets[0], len(q)), ranges.readable(offsets[1], len(points))
     like = Sides(tuple(jax.ShapeDtypeStruct((len(q), k), x) for x in (dtype, np.int32)))
     search = _search(k, dot, exclude_self, precision)
     values, indices = reduce_tiles(search, sequences, inputs, like).rows
     starts = offset_math.expand(offsets[1][:-1], offsets[0], len(q))[:, None]
-    found = (indices >= 0) & offset_math.used(offsets[0], len(q))[:, None]
+    found = (indices >= 0) & offset_math.in_use(offsets[0], len(q))[:, None]
     slots = where_rows(found, starts + indices, -1)
     return _differentiable(values, q, points, slots, dot=dot), indices

@@ -17,16 +17,17 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxseq._base import dtypes, indexing, loops, platform
+from jaxseq._base import dtypes, indexing
 from jaxseq._base.indexing import ceil_div, iota, put_rows, take_rows, where_rows
-from jaxseq._base.transforms import PyTree, max_over_vmap
-from jaxseq._kernels import offsets as offset_math
-from jaxseq._kernels.blockwise import tiles
-from jaxseq._kernels.blockwise.schedule import Block, sorted_blocks, step_shape, tiles_at
+from jaxseq._base.tracing import loops, platform
+from jaxseq._base.tracing.transforms import PyTree, max_over_vmap
+from jaxseq._kernels.blockwise import cpu, schedule, tiles
+from jaxseq._kernels.blockwise.schedule import Block, sorted_blocks, tiles_at
 from jaxseq._kernels.blockwise.tiles import Edge, Sides, Tile, Tiling
-from jaxseq._kernels.runs import Runs
+from jaxseq._kernels.offsets import offset_math
+from jaxseq._kernels.rearrange.ranges import Ranges
 
 
 class Reduction(NamedTuple):
@@ -68,14 +69,19 @@ def zero_blocks(like: Sides, height: int, width: int) -> Sides:
     return Sides(rows, columns, jax.tree.map(jnp.zeros_like, like.shared))
 
 
-def _read(tree: PyTree, edges: Edge, cpu: bool) -> PyTree:
-    def read(x: Array) -> Array:
-        rows = take_rows(x, edges.slots)
-        rows = where_rows(edges.valid, dtypes.widen(rows) if cpu else rows)
-        # Fused into a transpose, the gather would jump about in memory, and defeat prefetching.
-        return jax.vmap(tiles.as_block)(lax.optimization_barrier(rows) if cpu else rows)
+def _gather(x: Array, edges: Edge) -> Array:
+    return where_rows(edges.valid, take_rows(x, edges.slots))
 
-    return jax.tree.map(read, tree)
+
+class _Device(NamedTuple):
+    """What differs between the loop's variants."""
+
+    step_shape: Callable[..., schedule.StepShape] = schedule.step_shape
+    gather: Callable[[Array, Edge], Array] = _gather
+    tensor_cores: bool = True
+
+    def read(self, tree: PyTree, edges: Edge) -> PyTree:
+        return jax.tree.map(lambda x: jax.vmap(tiles.as_block)(self.gather(x, edges)), tree)
 
 
 def _write(tree: PyTree, blocks: PyTree, edges: Edge, how: str) -> PyTree:
@@ -92,33 +98,41 @@ def _reduce_by_block(block_ids: Array, op: Callable[..., Array], x: Array, ident
 
 
 def _loop(
-    runs: tuple[Runs, Runs], inputs: Sides, *, like: Any, reduction: Reduction, cpu: bool = False
+    ranges: tuple[Ranges, Ranges],
+    inputs: Sides,
+    *,
+    like: Any,
+    reduction: Reduction,
+    device: _Device,
 ) -> Sides:
     shapes: Sides = jax.tree.unflatten(*like)
     results: Sides = jax.tree.map(lambda x: jnp.zeros(x.shape, dtypes.accumulator(x.dtype)), shapes)
-    if not cpu:  # A row is written once, so it need not be wide. A CPU's scatter would widen all.
+    if (
+        device.tensor_cores
+    ):  # A row is written once, so it need not be wide. A CPU's scatter would widen all.
         results = results._replace(rows=jax.tree.map(jnp.zeros_like, shapes.rows))
-    tiling, batch, can_merge = reduction.tiling, len(runs[0][0]), reduction.merge is not None
-    shape = step_shape(tiling, batch, inputs, results, cpu=cpu, can_merge=can_merge)
-    lanes, height, width, size, split = shape
-    schedule, count = sorted_blocks(runs, tiling, height, size + -size % lanes)
+    tiling, batch, can_merge = reduction.tiling, len(ranges[0][0]), reduction.merge is not None
+    lanes, height, width, size, split = device.step_shape(tiling, batch, inputs, results, can_merge)
+    table, count = sorted_blocks(ranges, tiling, height, size + -size % lanes)
     edges = jax.vmap(tiles.edge, (0, 0, 0, None))
     zeros = zero_blocks(shapes, height, width)
     init = jax.vmap(functools.partial(reduction.init, zeros), axis_size=lanes)
 
     @functools.partial(jax.vmap, in_axes=(0, 0, Sides(0, 0, None)))
     def step(state: Any, tile: tuple[Edge, Edge, Array], blocks: Sides) -> Any:
-        return reduction.step(state, Tile(*tile, cpu), jax.tree.map(dtypes.widen, blocks))
+        return reduction.step(
+            state, Tile(*tile, device.tensor_cores), jax.tree.map(dtypes.widen, blocks)
+        )
 
-    def sweep(block: Block, state: Any, results: Sides) -> tuple[Any, Sides]:
+    def scan_columns(block: Block, state: Any, results: Sides) -> tuple[Any, Sides]:
         rows = edges(block.row_start, block.first_row, block.row_stop, height)
         positions = block.first_position[:, None] + iota(height)[None]
-        row_inputs = _read(inputs.rows, rows, cpu)
+        row_inputs = device.read(inputs.rows, rows)
 
         def over_columns(j: Array, carry: Any) -> Any:
             first = block.first_column + j * width
             columns = edges(block.column_start, first, block.column_stop, width)
-            blocks = Sides(row_inputs, _read(inputs.columns, columns, cpu), inputs.shared)
+            blocks = Sides(row_inputs, device.read(inputs.columns, columns), inputs.shared)
             state, terms = step(carry[0], (rows, columns, positions), blocks)
             return state, _write(carry[1], terms, columns, "add")
 
@@ -126,7 +140,7 @@ def _loop(
             state, columns = over_columns(jnp.int32(0), (state, results.columns))
         else:
             steps = max_over_vmap(ceil_div((block.column_stop - block.first_column).max(), width))
-            state, columns = loops.repeat(steps, over_columns, (state, results.columns))
+            state, columns = loops.fori_loop(steps, over_columns, (state, results.columns))
         return state, results._replace(columns=columns)
 
     def finish(block: Block, state: Any, results: Sides) -> Sides:
@@ -137,45 +151,46 @@ def _loop(
         return Sides(_write(results.rows, done.rows, rows, "set"), results.columns, shared)
 
     def over_rows(i: Array, results: Sides) -> Sides:
-        block = Block(*indexing.rows_at(schedule, i * lanes, lanes).T)
-        return finish(block, *sweep(block, init(), results))
+        block = Block(*indexing.slice_rows(table, i * lanes, lanes).T)
+        return finish(block, *scan_columns(block, init(), results))
 
     def over_tiles(i: Array, carry: tuple[Any, Sides]) -> tuple[Any, Sides]:
         assert reduction.merge is not None
-        tile, block_ids = tiles_at(schedule, tile_offsets, i * lanes + iota(lanes), width)
-        state, results = sweep(tile, *carry)
+        tile, block_ids = tiles_at(table, tile_offsets, i * lanes + iota(lanes), width)
+        state, results = scan_columns(tile, *carry)
         state = reduction.merge(state, functools.partial(_reduce_by_block, block_ids))
         # Only the lane with a block's last tile writes its rows.
         remaining = tile.column_stop - tile.first_column
         is_last = (remaining > 0) & (remaining <= width)
         finished = tile._replace(row_stop=jnp.where(is_last, tile.row_stop, 0))
-        # An unfinished block carries its state into the first lane of the next trip.
+        # An unfinished block carries its state into the first lane of the next iteration.
         carries = (iota(lanes) == 0) & (remaining[-1] > width)
         next_state = jax.tree.map(lambda x, new: where_rows(carries, x[-1:], new), state, init())
         return next_state, finish(finished, state, results)
 
     if split:
-        blocks = Block(*schedule.T)
+        blocks = Block(*table.T)
         tile_counts = ceil_div(blocks.column_stop - blocks.first_column, width)
-        tile_offsets = offset_math.count_before(tile_counts)
-        trips = max_over_vmap(ceil_div(tile_offsets[-1], lanes))
-        results = loops.repeat(trips, over_tiles, (init(), results))[1]
+        tile_offsets = offset_math.prefix_sums(tile_counts)
+        iterations = max_over_vmap(ceil_div(tile_offsets[-1], lanes))
+        results = loops.fori_loop(iterations, over_tiles, (init(), results))[1]
     else:
-        results = loops.repeat(max_over_vmap(ceil_div(count, lanes)), over_rows, results)
+        results = loops.fori_loop(max_over_vmap(ceil_div(count, lanes)), over_rows, results)
     return cast(Sides, jax.tree.map(lambda x, y: x.astype(y.dtype), results, shapes))
 
 
-_on_any_device = platform.kernel(serial=functools.partial(_loop, cpu=True))(_loop)
+loop_on_cpu = functools.partial(_loop, device=_Device(cpu.step_shape, cpu.gather, False))
+_dispatch = platform.kernel(serial=loop_on_cpu)(functools.partial(_loop, device=_Device()))
 
 
 def reduce_tiles(
-    reduction: Reduction, runs: tuple[Runs, Runs], inputs: Sides, like: Sides
+    reduction: Reduction, ranges: tuple[Ranges, Ranges], inputs: Sides, like: Sides
 ) -> Sides:
     """Results shaped `like`, and zero outside the sequences.
 
-    `runs` has the sequences of rows and those of columns. `inputs` needs an array of either.
+    `ranges` has the sequences of rows and those of columns. `inputs` needs an array of either.
     """
-    if len(runs[0][0]) == 0 or indexing.row_count(inputs.rows) == 0:
+    if len(ranges[0][0]) == 0 or indexing.row_count(inputs.rows) == 0:
         return cast(Sides, jax.tree.map(jnp.zeros_like, like))
     shapes, tree = jax.tree.flatten(like)
-    return _on_any_device(runs, inputs, like=(tree, tuple(shapes)), reduction=reduction)
+    return _dispatch(ranges, inputs, like=(tree, tuple(shapes)), reduction=reduction)

@@ -1,0 +1,1 @@
+"""Tracing, caching and inspecting the functions that users pass to ops."""

@@ -1,0 +1,144 @@
+"""Closure conversion: a user's function as a pytree that `jit` can cache.
+
+A callable as a static argument would compile again for every new lambda, and would return stale
+results once an object's weights change. So it is traced on every call, the arrays that it closes
+over become ordinary arguments, and compiled code is reused whenever the trace is the same.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import take_rows
+from jaxseq._base.jaxprs import replay
+from jaxseq._base.jaxprs.fingerprint import derivative_order, fingerprint
+from jaxseq._base.tracing.transforms import Tree, vary_like, varying_axes
+
+Retype = Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    key: Hashable
+    out_tree: Any
+    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
+    out_types: Any = dataclasses.field(compare=False)
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["consts"], meta_fields=["trace"])
+@dataclasses.dataclass(frozen=True)
+class TracedFunction:
+    """A traced function, whose leaves are the arrays that it closed over."""
+
+    consts: list[Array]
+    trace: _Trace
+
+    def __call__(self, *args: Any) -> Any:
+        jaxpr, leaves = self.trace.jaxpr, jax.tree.leaves(args)
+        const_vars: list[Any] = jaxpr.invars[: len(self.consts)]
+        is_half = any(dtypes.is_half(x.aval.dtype) for x in const_vars)
+        if is_half or any(map(replay.may_sum_in_half, jaxpr.eqns)):
+            outputs = replay.with_wide_gradients(jaxpr, self.consts, leaves)
+        else:
+            outputs = jax.core.eval_jaxpr(jaxpr, [], *self.consts, *leaves)
+        return jax.tree.unflatten(self.trace.out_tree, outputs)
+
+    @property
+    def out_types(self) -> Any:
+        """The result, as a pytree of `ShapeDtypeStruct`."""
+        return self.trace.out_types
+
+
+@functools.lru_cache(maxsize=256)
+def _intern(x: _Trace) -> _Trace:
+    """`jit` compares its cache key on every call, which is instant for the same object."""
+    return x
+
+
+def _as_const(x: Any) -> Any:
+    """Copies host data, which JAX may read after the call has returned."""
+    return x if isinstance(x, Array) else np.array(x)
+
+
+def hoist_constants(closed: Any) -> core.Jaxpr:
+    """The jaxpr with its constants as its first arguments."""
+    inputs, info = [*closed.constvars, *closed.invars], closed.debug_info._replace(arg_names=None)
+    return core.Jaxpr([], inputs, closed.outvars, closed.eqns, closed.effects, info)
+
+
+def trace_function(
+    fn: Callable[..., Any], args: Any, retype: Retype = lambda t: t
+) -> TracedFunction:
+    """Traces `fn(*args)`, with the type of each leaf passed through `retype`."""
+    if not callable(fn):
+        raise TypeError(f"Expected a function, got a {type(fn).__name__}.")
+    leaves, tree = jax.tree.flatten(args)
+    # A new lambda each time, or JAX would answer from its own cache.
+    closed, out_types = jax.make_jaxpr(
+        lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)), return_shape=True
+    )(*(retype(jax.typeof(x).strip_weak_type()) for x in leaves))
+    consts = list(map(_as_const, closed.consts))
+    jaxpr = hoist_constants(closed)
+    key = fingerprint(jaxpr, functools.cache(lambda: derivative_order([*leaves, *consts])))
+    return TracedFunction(
+        consts, _intern(_Trace(key, jax.tree.structure(out_types), jaxpr, out_types))
+    )
+
+
+def trace(
+    fn: Callable[..., Any], args: Tree, levels: Any, retype: Retype = lambda t: t
+) -> tuple[TracedFunction, Tree]:
+    """`trace_function` for a function of slots.
+
+    Also returns `args` in the types that it was traced on. Under `shard_map` they are masked by
+    `levels`, and so vary as those do.
+    """
+    args = vary_like(args, levels)
+    return trace_function(fn, args, retype), args
+
+
+def trace_loop(
+    fn: Callable[..., Any], args: Tree, levels: Any, retype: Retype
+) -> tuple[TracedFunction, Tree]:
+    """`trace` for a loop's body, whose carry ends up varying as anything in the loop does."""
+
+    def body(*args: Any) -> Any:
+        return vary_like(fn(*args), args)
+
+    program, args = trace(body, args, levels, retype)
+    if varying_axes(program) <= varying_axes(args):
+        return program, args
+    return trace(body, args, program, retype)
+
+
+def row_type(array_type: Any) -> Any:
+    """The type of one row of an array."""
+    return core.mapped_aval(array_type.shape[0], 0, array_type)
+
+
+def check_like(result: Any, expected: Any, rule: str) -> None:
+    """Raises unless a callable's `result` has the structure, shapes and dtypes of `expected`."""
+    got, wanted = (
+        jax.tree.map(lambda x: f"{jax.typeof(x).dtype}{list(jnp.shape(x))}", tree)
+        for tree in (result, expected)
+    )
+    if jax.tree.flatten(got) != jax.tree.flatten(wanted):
+        raise TypeError(f"{rule}: expected {wanted}, got {got}.")
+
+
+def initialize(fn: Any, *args: Any) -> None:
+    """Lets a Flax linen module under `init` create its weights, which a trace would lose."""
+    if (
+        getattr(fn, "scope", None) is not None
+        and hasattr(fn, "is_initializing")
+        and fn.is_initializing()
+    ):
+        fn(*take_rows(args, jnp.zeros(1, jnp.int32)))

@@ -1,1 +1,0 @@
-"""Ops on ordinary arrays: windows, strided copies, spread and gather."""

@@ -1,0 +1,1 @@
+"""Log-space arithmetic, the CRF's pairwise marginals, and edit distance."""

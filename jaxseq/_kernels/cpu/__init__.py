@@ -1,1 +1,0 @@
-"""What a CPU does differently. Only the kernel that a variant belongs to calls it."""

@@ -1,0 +1,1 @@
+"""The embedding bag, and row access to sharded tables."""

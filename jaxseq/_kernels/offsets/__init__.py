@@ -1,0 +1,1 @@
+"""Arithmetic on offsets, and their validity."""

@@ -1,0 +1,104 @@
+"""How traced code, which cannot raise, reports an error: by offsets that run past the buffer."""
+
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import any_true, iota, pad_rows, reduce_pairwise, where_rows
+from jaxseq._base.tracing.linear import linear
+from jaxseq._base.tracing.transforms import Tree
+from jaxseq._kernels.offsets.offset_math import Levels, capacities, innermost, prefix_sums
+
+
+def _is_ordered(offsets: Array) -> Array:
+    return (offsets[0] == 0) & ~any_true(offsets[1:] < offsets[:-1])
+
+
+def is_valid(offsets: Array, capacity: int) -> Array:
+    return _is_ordered(offsets) & (offsets[-1] <= capacity)
+
+
+def all_valid(levels: Levels, capacity: int) -> Array:
+    """Whether every level of offsets, outermost first, fits its capacity."""
+    return reduce_pairwise(
+        jnp.logical_and, list(map(is_valid, levels, capacities(levels, capacity)))
+    )
+
+
+def is_readable(offsets: Array, capacity: int) -> Array:
+    """For each sequence, whether it lies inside the buffer. With disordered offsets none does."""
+    return _is_ordered(offsets) & (offsets[1:] <= capacity)
+
+
+def _missing_unless(keep: Array, x: Array) -> Array:
+    return where_rows(keep, x, dtypes.missing(x.dtype)) if dtypes.is_numeric(x.dtype) else x
+
+
+def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
+    """`[B, ...]`, with the missing value for each sequence that runs past the buffer."""
+    return _missing_unless(is_readable(offsets, capacity), result)
+
+
+def _mark_slots(x: Array, offsets: Array) -> Array:
+    starts = pad_rows(offsets, 1, -1)  # With an empty sequence in front, which must end at 0.
+    disordered = jnp.where(iota(len(offsets)) == 0, offsets != 0, offsets < starts)
+    first_bad = jnp.where(disordered, 0, jnp.where(offsets > len(x), starts, len(x))).min()
+    return _missing_unless(iota(len(x)) < first_bad, x)
+
+
+def _identity(cotangent: Array, offsets: Array) -> Array:
+    return cotangent
+
+
+def mark_slots(values: Tree, levels: Levels) -> Tree:
+    """`[N, ...]` leaves, with the missing value from the first unreadable sequence on.
+
+    Users read `.values` without the offsets, so an invalid result has to show there too. The
+    transpose is the identity, which costs nothing, and lets the NaN reach the gradients.
+    """
+    offsets = innermost(levels)
+
+    def mark(x: Array) -> Array:
+        return linear(_mark_slots, _identity, x, offsets) if dtypes.is_numeric(x.dtype) else x
+
+    return cast(Tree, jax.tree.map(mark, values))
+
+
+def invalidate(
+    offsets: Array,
+    capacity: int,
+    bad_sequences: Array | None = None,
+    *,
+    bad_batch: Array | bool = False,
+) -> Array:
+    """Moves offsets past the capacity, so that the batch is invalid and reduces to NaN there.
+
+    Args:
+        offsets: `[B + 1]`.
+        capacity: N.
+        bad_sequences: `[B]`, the sequences to invalidate. So are all after the first of them.
+        bad_batch: Whether to invalidate the batch regardless. Its last sequence then shows it.
+    """
+    batch = len(offsets) - 1
+    marked = (iota(batch + 1) == batch) & bad_batch
+    if bad_sequences is not None:
+        marked |= iota(batch + 1) > jnp.where(bad_sequences, iota(batch), batch).min(initial=batch)
+    return jnp.where(marked, jnp.maximum(offsets, capacity + 1), offsets)
+
+
+def inherit(offsets: Array, capacity: int, source: Array, source_capacity: int) -> Array:
+    """Invalidates `offsets` wherever `source`, the offsets of the same sequences, is invalid."""
+    bad_sequences, bad_batch = (
+        ~is_readable(source, source_capacity),
+        ~is_valid(source, source_capacity),
+    )
+    return invalidate(offsets, capacity, bad_sequences, bad_batch=bad_batch)
+
+
+def from_lengths(counts: Array, capacity: int) -> Array:
+    """Offsets for `counts`; invalid from where a count is negative or the sum overflows."""
+    offsets = prefix_sums(jnp.maximum(counts, 0))
+    return invalidate(offsets, capacity, (counts < 0) | (offsets[1:] < 0))

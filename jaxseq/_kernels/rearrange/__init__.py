@@ -1,0 +1,1 @@
+"""Moving ranges of slots: slicing, filtering, taking and resizing."""

@@ -1,0 +1,1 @@
+"""The recurrent loop and its derivatives."""

@@ -1,0 +1,1 @@
+"""Gathers and scatters, which are each other's transposes."""

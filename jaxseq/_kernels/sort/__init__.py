@@ -1,0 +1,1 @@
+"""Sorting, binary search and `unique`."""

@@ -1,0 +1,1 @@
+"""Windows and strided views of dense arrays."""

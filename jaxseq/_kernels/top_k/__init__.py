@@ -1,0 +1,1 @@
+"""Top-k of dense rows and of sequences."""

@@ -1,1 +1,0 @@
-"""Variants for a TPU, where gathers and scatters go row by row and all else is fast."""

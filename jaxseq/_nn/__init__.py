@@ -1,1 +1,0 @@
-"""Ops for models: on pairs within a sequence, on tables, convolution and alignment."""

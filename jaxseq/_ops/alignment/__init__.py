@@ -1,0 +1,1 @@
+"""CTC, the linear-chain CRF and edit distance."""

@@ -1,0 +1,137 @@
+"""The trellis of CTC: the states that an alignment goes through, and their transitions.
+
+A sequence with S labels has S + 1 blanks around them. A row of states holds all blanks, and then
+all labels, which keeps each half contiguous. With ⊕ for logaddexp or max, a frame does
+
+    blank'[k] = blank[k] ⊕ label[k - 1]
+    label'[k] = label[k] ⊕ blank[k] ⊕ label[k - 1],   the last only if labels k - 1 and k differ.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxseq._base import checks
+from jaxseq._base.indexing import in_range, iota, pad_rows, take_rows, where_rows
+from jaxseq._core import pairing, unpacking
+from jaxseq._core.concrete import host_lengths, host_values
+from jaxseq._kernels.alignment.log_space import LOG_ZERO
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._ops.alignment.arguments import as_blank, unpack_scores
+
+_ROUND_TO = 16  # Of the default `max_labels`, so that eager calls share their compiled code.
+
+
+class Emissions(NamedTuple):
+    """The log-probability that each state emits each frame."""
+
+    blank: Array
+    """`[N]`."""
+    labels: Array
+    """`[N, S]`."""
+    is_repeat: Array
+    """`[N, S + 1]`: which blanks lie between equal labels, and so cannot be skipped."""
+
+    def scores(self) -> Array:
+        """Of every state, for one frame or for all."""
+        blanks = jnp.broadcast_to(self.blank[..., None], self.is_repeat.shape)
+        return jnp.concatenate([blanks, self.labels], -1)
+
+
+class Trellis(NamedTuple):
+    emissions: Emissions
+    label_lengths: Array
+    is_valid: Array
+    """`[B]`: whether the labels are valid."""
+
+
+def build(
+    log_probs: Array, offsets: Array, ids: Array, label_offsets: Array, blank: int, max_labels: int
+) -> Trellis:
+    label_lengths, classes = offset_math.lengths(label_offsets), log_probs.shape[1]
+    is_label = iota(max_labels)[None] < label_lengths[:, None]
+    labels = jnp.where(
+        is_label, take_rows(ids, label_offsets[:-1, None] + iota(max_labels)[None]), -1
+    )
+    bad_labels = (
+        (is_label & ~(in_range(labels, classes) & (labels != blank))).astype(np.float32).sum(1)
+    )
+    is_valid = (
+        (bad_labels == 0)
+        & (label_lengths <= max_labels)
+        & validity.is_readable(label_offsets, len(ids))
+    )
+    frame_labels = take_rows(labels, offset_math.segment_ids(offsets, len(log_probs)))
+    label_probs = jnp.take_along_axis(
+        log_probs,
+        jnp.clip(frame_labels, 0, classes - 1),
+        1,
+        mode="promise_in_bounds",
+        wrap_negative_indices=False,
+    )
+    is_repeat = jnp.pad(frame_labels[:, 1:] == frame_labels[:, :-1], [(0, 0), (1, 1)])
+    emissions = Emissions(
+        log_probs[:, blank], jnp.where(frame_labels >= 0, label_probs, LOG_ZERO), is_repeat
+    )
+    return Trellis(emissions, jnp.clip(label_lengths, 0, max_labels), is_valid)
+
+
+def initial_states(blanks: Array, emissions: Emissions) -> Array:
+    """`[B, 2S + 1]` states, with all paths in the given blanks."""
+    states = iota(2 * emissions.labels.shape[1] + 1)[None]
+    return where_rows(
+        states != blanks[:, None], jnp.full(states.shape, LOG_ZERO, emissions.blank.dtype)
+    )
+
+
+def transition(
+    states: Array, is_repeat: Array, combine: Callable[[Array, Array], Array], reverse: bool = False
+) -> Array:
+    """Combines each state's predecessors, or in reverse its successors."""
+    blanks, labels = jnp.split(states, [len(is_repeat)])
+    to_blanks = combine(blanks, pad_rows(labels, int(not reverse), int(reverse), LOG_ZERO))
+    to_labels = jnp.where(is_repeat, blanks, to_blanks)
+    return jnp.concatenate(
+        [to_blanks, combine(labels, to_labels[1:] if reverse else to_labels[:-1])]
+    )
+
+
+def final_states(states: Array, label_lengths: Array) -> tuple[Array, Array]:
+    """The scores of the last blank and of the last label."""
+    from_end = iota(states.shape[1])[None] - label_lengths[:, None]
+    is_label = (from_end == states.shape[1] // 2) & (label_lengths > 0)[:, None]
+    blank = jnp.where(from_end == 0, states, 0).sum(1)
+    label = jnp.where(is_label, states, 0).sum(1)
+    return blank, where_rows(label_lengths > 0, label, LOG_ZERO)
+
+
+def unpack_arguments(
+    logits: Any, labels: Any, blank: Any, max_labels: Any, op: str
+) -> tuple[tuple[Array, Array, Array, Array], dict[str, Any]]:
+    """Returns the arguments of `build`, with logits in place of log-probabilities."""
+    values, offsets = unpack_scores(logits, "logits", op)
+    given, label_offsets = unpacking.unpack_flat(labels, "labels", op)
+    ids, classes = (
+        unpacking.as_index_values(given, [label_offsets], "labels", ndim=1),
+        values.shape[1],
+    )
+    pairing.check_same_batch(offsets, label_offsets, "logits and labels")
+    blank = as_blank(blank, classes)
+    if (host := host_values(ids, [label_offsets])) is not None:
+        checks.check_range(host, classes, "labels", f"logits has {classes} classes.")
+        if (host == blank).any():
+            raise ValueError(
+                f"labels holds {blank}, which is the blank. Leave blanks and padding out of the "
+                "labels, or name another class as blank=."
+            )
+    lengths = host_lengths([label_offsets])
+    longest = None if lengths is None else int(lengths.max(initial=0))
+    size = checks.resolve_size(longest, max_labels, "max_labels", "labels")
+    if max_labels is None:
+        size += -size % _ROUND_TO
+    max_labels = max(min(size, len(ids)), 1)
+    checks.check_size(len(values) * (2 * max_labels + 1), "capacity * (2 * max_labels + 1)")
+    return (values, offsets, ids, label_offsets), {"blank": blank, "max_labels": max_labels}

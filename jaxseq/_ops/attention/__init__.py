@@ -1,0 +1,1 @@
+"""Ops on all pairs within a sequence: attention, nearest neighbours and grouped matrix products."""

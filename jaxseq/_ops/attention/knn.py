@@ -1,0 +1,82 @@
+"""Nearest neighbours within each sequence."""
+
+from typing import Any
+
+from jax import Array, lax
+
+from jaxseq._base import checks, dtypes
+from jaxseq._base.tracing.transforms import jit, with_auto_sharding
+from jaxseq._core import pairing, unpacking
+from jaxseq._core.ragged import Ragged, nest
+from jaxseq._core.results import TopK
+from jaxseq._kernels.blockwise.knn import nearest
+from jaxseq._kernels.offsets import validity
+
+
+@jit("k", "dot", "exclude_self", "precision")
+def _knn(
+    q: Array, points: Array, offsets: tuple[Array, Array], result_offsets: Array, **options: Any
+) -> TopK[Array]:
+    dtype = dtypes.mean_dtype(dtypes.promote(q, points))
+    search = with_auto_sharding(nearest)
+    values, indices = search(q, points, offsets, dtype=dtypes.accumulator(dtype), **options)
+    return validity.mark_slots(TopK(values.astype(dtype), indices), [result_offsets])
+
+
+def knn(
+    q: Ragged,
+    points: Ragged,
+    k: int,
+    *,
+    metric: str = "euclidean",
+    exclude_self: bool = False,
+    precision: lax.PrecisionLike = None,
+) -> TopK[Ragged]:
+    """For each slot of `q`, the `k` best slots in the same sequence of `points`.
+
+    Every pair is compared, in linear memory. Of equal values the lower index comes first; above 8
+    features, rounding may tell equal distances apart.
+
+    Args:
+        q: `[Nq, D]`. Not nested.
+        points: `[Np, D]`, with as many sequences as `q`.
+        k: How many to find for each query.
+        metric: `"euclidean"` for squared distances, smallest first, or `"dot"` for products,
+            largest first. NaN counts as the largest value.
+        exclude_self: Skip the point whose index is the query's own, but not its duplicates.
+        precision: Of the matrix products. For distances it defaults to the highest.
+
+    Returns:
+        Values and indices within the sequence, both `[Nq, k]` with the offsets of `q`. Where
+        points run out, the index is -1 and the value inf, or -inf for `"dot"`. Values have a
+        gradient.
+
+    Example:
+        >>> r = js.from_list([[[0.0], [1.0], [3.0]], [[5.0]]])
+        >>> distances, indices = js.knn(r, r, 1, exclude_self=True)
+        >>> indices
+        Ragged([[[1], [0], [1]], [[-1]]], dtype=int32, capacity=4)
+        >>> distances
+        Ragged([[[1.], [1.], [4.]], [[inf]]], dtype=float32, capacity=4)
+    """
+    queries, left = unpacking.unpack_flat(q, "q", "knn")
+    others, right = unpacking.unpack_flat(points, "points", "knn")
+    offsets = pairing.result_offsets(left, len(queries), right, len(others), "q and points")
+    checks.check_real(queries.dtype, "q")
+    checks.check_real(others.dtype, "points")
+    if queries.ndim != 2 or others.shape[1:] != queries.shape[1:]:
+        raise ValueError(
+            f"q and points must both have values [N, D], with the same D; got shapes "
+            f"{queries.shape} and {others.shape}."
+        )
+    values, indices = _knn(
+        queries,
+        others,
+        (left, right),
+        offsets,
+        k=checks.as_size(k, "k"),
+        dot=checks.as_choice(metric, "metric", ("euclidean", "dot")) == "dot",
+        exclude_self=bool(exclude_self),
+        precision=precision,
+    )
+    return TopK(nest(values, [offsets]), nest(indices, [offsets]))

@@ -1,0 +1,1 @@
+"""Ops on plain arrays."""

@@ -1,0 +1,1 @@
+"""Embedding lookups, and sparse updates of large tables."""

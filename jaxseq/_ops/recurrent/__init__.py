@@ -1,0 +1,1 @@
+"""`scan`, and GRU and LSTM layers."""

@@ -1,0 +1,1 @@
+"""Ops on each sequence of a batch."""

@@ -1,0 +1,194 @@
+"""Splitting flat values into sequences: by lengths, by sorted ids or by keys."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxseq._base import checks, coerce
+from jaxseq._base.coerce import Values
+from jaxseq._base.host_arrays import leaf_types
+from jaxseq._base.indexing import any_true, in_range, put_rows, where_rows
+from jaxseq._base.tracing.transforms import PyTree, jit
+from jaxseq._core.ragged import Ragged, V, as_values, nest_result, unpack
+from jaxseq._kernels.barrier import materialize
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._kernels.rearrange import ranges
+from jaxseq._kernels.scatter.gather_scatter import gather
+from jaxseq._kernels.sort.stable import sort_with_indices
+
+K = TypeVar("K")
+_offsets_from_lengths = jit("capacity")(validity.from_lengths)
+
+
+@overload
+def from_lengths(values: Ragged[V], lengths: Values) -> Ragged[Ragged[V]]: ...
+@overload
+def from_lengths(values: Values, lengths: Values) -> Ragged: ...
+def from_lengths(values: Values | Ragged[Any], lengths: Values) -> Ragged[Any]:
+    """Splits `values` into sequences of the given lengths. What is left over is the tail.
+
+    Args:
+        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        lengths: `[B]`, adding up to at most N.
+
+    Example:
+        >>> js.from_lengths(jnp.arange(5), [2, 0, 1])
+        Ragged([[0, 1], [], [2]], dtype=int32, capacity=5)
+    """
+    slots, counts = as_values(values), coerce.as_counts(lengths, "lengths")
+    host = checks.concrete(counts)
+    if host is None:
+        return Ragged.unchecked(slots, _offsets_from_lengths(counts, len(slots)))
+    offsets = np.concatenate([[0], host.cumsum(dtype=np.int64)])
+    if offsets[-1] > len(slots):
+        raise ValueError(
+            f"lengths add up to {offsets[-1]}, past the capacity: values has {len(slots)} slots."
+        )
+    return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
+
+
+def _check_ids(
+    values: Any, ids: Any, name: str, num_sequences: Any, drop: bool
+) -> tuple[Any, Array, int]:
+    slots, batch = as_values(values), checks.as_size(num_sequences, "num_sequences")
+    ids = coerce.as_indices(ids, name, ndim=1)
+    if len(ids) != len(slots):
+        raise ValueError(f"{name} has {len(ids)} entries, but values has {len(slots)} slots.")
+    if not drop:
+        fix = "They count from 0. Raise num_sequences, or pass drop=True to leave such slots out."
+        checks.check_range(ids, batch, name, fix)
+    return slots, ids, batch
+
+
+@jit("batch", "is_sorted", "drop")
+def _offsets_from_ids(ids: Array, batch: int, is_sorted: bool, drop: bool) -> Array:
+    is_valid_id = in_range(ids, batch)
+    ids, is_bad = where_rows(is_valid_id, ids, batch), ~(is_valid_id | drop)
+    if is_sorted:
+        is_bad |= ids < jnp.pad(ids, (1, 0))[:-1]
+    lengths = put_rows(jnp.zeros(batch, jnp.int32), ids, 1, "add", ordered=is_sorted)
+    # No sequence can be trusted: any may lack the element, and one in front shifts them all.
+    is_invalid, offsets = any_true(is_bad), offset_math.prefix_sums(lengths)
+    return validity.invalidate(
+        offsets, len(ids), jnp.broadcast_to(is_invalid, batch), bad_batch=is_invalid
+    )
+
+
+@overload
+def from_segment_ids(
+    values: Ragged[V], ids: Values, num_sequences: int, *, drop: bool = False
+) -> Ragged[Ragged[V]]: ...
+@overload
+def from_segment_ids(
+    values: Values, ids: Values, num_sequences: int, *, drop: bool = False
+) -> Ragged: ...
+def from_segment_ids(
+    values: Values | Ragged[Any], ids: Values, num_sequences: int, *, drop: bool = False
+) -> Ragged[Any]:
+    """Builds a batch from the segment id of each slot.
+
+    Args:
+        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        ids: `[N]` integers in `[0, B)`, sorted.
+        num_sequences: B.
+        drop: Allow ids out of range at the end, as in `r.segment_ids`. Their slots are the tail.
+
+    Example:
+        >>> js.from_segment_ids(jnp.array([1, 2, 3, 99]), [0, 0, 2, 3], 3, drop=True)
+        Ragged([[1, 2], [], [3]], dtype=int32, capacity=4)
+    """
+    slots, ids, batch = _check_ids(values, ids, "ids", num_sequences, drop)
+    given = checks.concrete(ids)
+    if given is None:
+        return Ragged.unchecked(slots, _offsets_from_ids(ids, batch, True, bool(drop)))
+    host = np.where(in_range(given, batch), given, batch)
+    if (decreases := host[1:] < host[:-1]).any():
+        at = int(decreases.argmax())
+        raise ValueError(
+            f"ids must be sorted, with any that are dropped last, but go from {given[at]} to "
+            f"{given[at + 1]} at index {at + 1}. Use group_by for unsorted keys."
+        )
+    offsets = host.searchsorted(np.arange(batch + 1, dtype=np.int32))
+    return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
+
+
+@jit("batch", "drop")
+def _group_by(
+    leaves: list[tuple[Array, Levels]], keys: Array, batch: int, drop: bool
+) -> list[Ragged[Any]]:
+    keys = materialize(keys)
+    offsets = _offsets_from_ids(keys, batch, False, drop)
+    sorted_keys, order = sort_with_indices(where_rows(keys >= 0, keys, batch))
+    order = where_rows(sorted_keys < batch, order, -1)
+
+    def move(x: Array, levels: Levels) -> Ragged[Any]:
+        if levels:
+            sizes = offset_math.capacities(levels, len(x))
+            x, levels = ranges.take(x, levels, order, sizes, repeats=1)
+        else:
+            x = gather(x, order, repeats=1)
+        return nest_result(x, (offsets, *levels))
+
+    return [move(*leaf) for leaf in leaves]
+
+
+def _is_leaf(x: Any) -> bool:
+    """A list or tuple of numbers, however nested, is one array."""
+    if type(x) in (list, tuple):
+        return all(
+            issubclass(kind, int | float | complex | np.generic) for kind in leaf_types(x, "values")
+        )
+    return isinstance(x, Ragged)
+
+
+@overload
+def group_by(
+    values: Ragged[V], keys: Values, num_sequences: int, *, drop: bool = False
+) -> Ragged[Ragged[V]]: ...
+@overload
+def group_by(
+    values: ArrayLike | list[Any], keys: Values, num_sequences: int, *, drop: bool = False
+) -> Ragged: ...
+@overload
+def group_by(
+    values: Mapping[K, Any], keys: Values, num_sequences: int, *, drop: bool = False
+) -> dict[K, Ragged[Any]]: ...
+@overload
+def group_by(values: PyTree, keys: Values, num_sequences: int, *, drop: bool = False) -> PyTree: ...
+def group_by(values: PyTree, keys: Values, num_sequences: int, *, drop: bool = False) -> PyTree:
+    """Collects the values of each key into a sequence, keeping their order.
+
+    Args:
+        values: `[N, ...]`, a `Ragged` of N sequences to nest, or a pytree of those. A list of
+            numbers is one array, and a list of arrays a pytree: to group its items, stack them.
+        keys: `[N]` integers in `[0, B)`, in any order.
+        num_sequences: B.
+        drop: Allow keys out of range, and leave their values out.
+
+    Example:
+        >>> js.group_by(jnp.array([10, 20, 30, 40]), [2, 0, 2, -1], 3, drop=True)
+        Ragged([[20], [], [10, 30]], dtype=int32, capacity=4)
+    """
+    ids = coerce.as_indices(keys, "keys", ndim=1)
+
+    def is_row(x: Any) -> bool:
+        return hasattr(x, "shape") and x.shape[:1] != (len(ids),)
+
+    given, structure = jax.tree.flatten(values, _is_leaf)
+    if type(values) in (list, tuple) and len(given) == len(ids) and any(map(is_row, given)):
+        raise ValueError(
+            f"values is a {type(values).__name__} of {len(ids)} arrays, and so a pytree of "
+            f"[N, ...] arrays, but not all have {len(ids)} rows. To group the arrays themselves, "
+            "pass np.stack(values)."
+        )
+    leaves: list[tuple[Array, Levels]] = []
+    for leaf in given or [values]:
+        slots, ids, batch = _check_ids(leaf, ids, "keys", num_sequences, drop)
+        leaves.append(unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ()))
+    return jax.tree.unflatten(structure, _group_by(leaves, ids, batch, bool(drop)))

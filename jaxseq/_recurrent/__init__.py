@@ -1,1 +1,0 @@
-"""Recurrences: `scan` and its derivative, cells, layers and foreign weights."""

@@ -1,1 +1,0 @@
-"""Ops within and across the sequences of a `Ragged`."""
