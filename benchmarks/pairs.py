@@ -1,4 +1,4 @@
-"""Attention, nearest neighbours and per-sequence products, beside torch on each sequence."""
+"""Attention, nearest neighbors and per-sequence products, beside torch on each sequence."""
 
 import dataclasses
 import functools

@@ -1,6 +1,6 @@
 """Transcribes audio files of different lengths in one ragged batch, with the time of each word.
 
-The model is wav2vec2-base-960h by Facebook AI (Apache 2.0). It normalises over a clip's whole
+The model is wav2vec2-base-960h by Facebook AI (Apache 2.0). It normalizes over a clip's whole
 length, so padding would change its results. A text file beside a clip, with its name and the suffix
 .txt, is taken as the reference for the word error rate.
 

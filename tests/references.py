@@ -1,4 +1,4 @@
-"""Ordering, recurrences, attention and nearest neighbours in plain NumPy."""
+"""Ordering, recurrences, attention and nearest neighbors in plain NumPy."""
 
 import jax.numpy as jnp
 import numpy as np

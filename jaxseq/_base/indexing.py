@@ -58,7 +58,7 @@ def batched_like(x: Array, rows: Array) -> Array:
 
 
 def pad_rows(x: Array, before: int = 0, after: int = 0, value: Any = 0) -> Array:
-    """Adds rows of `value` at either end, or cuts rows off where the number is negative."""
+    """Adds rows of `value` at either end, or removes rows where the number is negative."""
     edges = [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1)
     return lax.pad(x, np.asarray(value, x.dtype), edges)
 

@@ -11,8 +11,8 @@ import numpy as np
 from jaxseq._base import dtypes
 
 _LARGE = 2.0**24  # From here on float32 cannot tell whole numbers apart.
-_GAP_ERROR = 0.01  # How much rounding may change the gap between two large neighbours.
-_CHANCE = 1e-3  # Among scattered floats, far fewer neighbours than this are close by chance.
+_GAP_ERROR = 0.01  # How much rounding may change the gap between two large neighbors.
+_CHANCE = 1e-3  # Among scattered floats, far fewer neighbors than this are close by chance.
 
 
 def warn(message: str) -> None:

@@ -15,7 +15,7 @@ _EDGE = 3  # Items kept at each end of a long list.
 _HTML_EDGE = 6
 _LINE = 80
 
-# Colours derive from the text colour, so that the view suits light and dark themes alike.
+# Colors derive from the text color, so that the view suits light and dark themes alike.
 _CELL = "padding:1px 8px;border:none;background:none;text-align:right;color:inherit"
 _CHIP = (
     "display:inline-block;margin:1px;padding:0 5px;border-radius:3px;"

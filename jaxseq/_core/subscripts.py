@@ -168,7 +168,7 @@ def apply(values: Array, levels: Levels, index: Any) -> Unpacked:
     depth = len(levels)
     first, *rest = _expand_index(index, depth + values.ndim)
     is_full = isinstance(first, slice) and _bounds(first) == _ALL
-    if not is_full or isinstance(index, slice):  # A bare r[:] cuts off the tail.
+    if not is_full or isinstance(index, slice):  # A bare r[:] removes the tail.
         values, levels = _index_sequences(values, levels, first)
     if _is_integer(first):
         return _index_single(values, levels, rest)

@@ -70,9 +70,9 @@ def refuse_nulls(
         return
     slot, path = int(np.unravel_index(nulls.argmax(), nulls.shape)[0]), list[str]()
     for offsets in reversed(levels):
-        owner = int(offsets.searchsorted(slot, "right")) - 1
-        path.append(f"{'sequence' if path else 'element'} {slot - offsets[owner]}")
-        slot = owner
+        sequence = int(offsets.searchsorted(slot, "right")) - 1
+        path.append(f"{'sequence' if path else 'element'} {slot - offsets[sequence]}")
+        slot = sequence
     path.append(f"{'sequence' if path else 'row'} {first + slot}")
     host_arrays.refuse_nulls(name, int(nulls.sum()), " of ".join(path))
 

@@ -12,9 +12,7 @@ from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
 from jaxseq._data.host import Column
 
 _ROWS = 2**14  # Converted at a time, at most.
-_GROUP_ELEMENTS = (
-    2**18
-)  # Numbers in the batches that are padded together, and so share their memory.
+_GROUP_ELEMENTS = 2**18  # In the batches that are padded together, and so share their memory.
 
 
 def as_source(examples: Any, ragged: list[Field]) -> "Tables | Iterable[Any]":

@@ -1,4 +1,4 @@
-"""A roofline estimate of an H100 program's time, from its optimised HLO and its loops' real trips.
+"""A roofline estimate of an H100 program's time, from its optimized HLO and its loops' real trips.
 
 A launch takes the longest of its bytes at full bandwidth, its FLOPs at the tensor cores' peak, and
 a fixed minimum. Each wait for the host adds a round trip. A real device can only be slower.

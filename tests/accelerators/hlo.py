@@ -1,4 +1,4 @@
-"""Reads the text of an optimised HLO module."""
+"""Reads the text of an optimized HLO module."""
 
 import dataclasses
 import math

@@ -132,7 +132,7 @@ def test_loops_end_on_invalid_offsets(offsets):
 
 
 @pytest.mark.parametrize("row", [(), (2,)], ids=str)
-def test_variance_of_neighbouring_floats(row):
+def test_variance_of_neighboring_floats(row):
     """Their mean falls between two float32 numbers."""
     x = np.float32(2**24 + 2 * (normal(300, *row) > 0.5))
     r = js.from_lengths(x, [3, 200, 97])

@@ -66,7 +66,7 @@ def test_a_slice_is_traceable_and_has_a_zero_tail(entry, platform):
     assert (got.capacity, tail_of(got).any()) == (9, False)
 
 
-def test_differences_of_neighbours():
+def test_differences_of_neighbors():
     assert lists(jax.jit(lambda r: r[:, 1:] - r[:, :-1])(R)) == [np.diff(x).tolist() for x in SEQS]
 
 

@@ -70,7 +70,7 @@ def test_knn_among_the_queries_finds_each_itself_unless_excluded():
 
 
 @pytest.mark.parametrize("k", [0, 2])
-def test_knn_without_points_or_neighbours(k):
+def test_knn_without_points_or_neighbors(k):
     check_knn(random_batch([2, 1], (3,)), random_batch([0, 0], (3,), 0), k)
 
 

@@ -1,6 +1,7 @@
 """The manual's index and reference, from the records. Run as a program, it writes the index."""
 
 import inspect
+import re
 from pathlib import Path
 
 import jaxseq as js
@@ -28,7 +29,8 @@ def _row(record):
         spelling = {"VAR_POSITIONAL": "*{}", "KEYWORD_ONLY": "{}="}
         required = (p for p in parameters if p.default is p.empty)
         call += f"({', '.join(spelling.get(p.kind.name, '{}').format(p.name) for p in required)})"
-    return f"| `{call}` | {value.__doc__.splitlines()[0]}{' *host*' * record.host} |\n"
+    summary = re.split(r"\.(?:$| (?=[A-Z]))", value.__doc__.splitlines()[0])[0]
+    return f"| `{call}` | {summary}{'; *host*' * record.host} |\n"
 
 
 def index():

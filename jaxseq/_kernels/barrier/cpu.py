@@ -22,5 +22,5 @@ def loop_barrier(tree: Tree) -> Tree:
 
 
 def barrier_if_large(tree: Tree) -> Tree:
-    """For speed: a gather that is fused into a loop stops it from being vectorised."""
+    """For speed: a gather that is fused into a loop stops it from being vectorized."""
     return loop_barrier(tree) if any(x.size >= _LARGE for x in jax.tree.leaves(tree)) else tree

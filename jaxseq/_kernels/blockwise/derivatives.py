@@ -21,7 +21,7 @@ from jaxseq._kernels.rearrange.ranges import Ranges
 
 
 class _TileSum(NamedTuple):
-    """The primitive's operands are the leaves of `(runs, primals, x)`."""
+    """The primitive's operands are the leaves of `(ranges, primals, x)`."""
 
     backward: Callable[[Tile, Sides, Sides], Sides]  # Of a tile, its primals and cotangents.
     transposed: bool

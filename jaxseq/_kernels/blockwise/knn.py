@@ -1,4 +1,4 @@
-"""Brute-force nearest neighbours: a running top k of each query along its tiles of points.
+"""Brute-force nearest neighbors: a running top k of each query along its tiles of points.
 
 Distances come from a matrix product, as |q|² + |p|² - 2 q.p. Where that cancels, as it does within
 a cluster, it only picks candidates, whose distances are then computed by subtracting.
@@ -145,7 +145,7 @@ def _recompute(q: Array, points: Array, slots: Array, dot: bool, dtype: np.dtype
 
     if min(slots.shape[1], q.shape[1]) <= _FEW_FEATURES:
         return values_at(slots.T).T
-    # One neighbour at a time, as all together would take k times the memory of q.
+    # One neighbor at a time, as all together would take k times the memory of q.
     values: Array = lax.map(jax.checkpoint(values_at), slots.T)
     return values.T
 

@@ -1,1 +1,1 @@
-"""Ops on all pairs within a sequence: attention, nearest neighbours and grouped matrix products."""
+"""Ops on all pairs within a sequence: attention, nearest neighbors and grouped matrix products."""

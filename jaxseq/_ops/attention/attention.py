@@ -235,7 +235,7 @@ def attention(
     implementation: Literal["xla", "cudnn"] | None = None,
     max_length: int | None = None,
 ) -> Ragged | tuple[Ragged, Ragged]:
-    """Each query's softmax-weighted mean of the values in its own sequence.
+    """Scaled dot-product attention within each sequence, by the FlashAttention algorithm.
 
     Time follows the number of pairs that are allowed, and memory is linear, backward too. The mask
     is aligned bottom-right: of Lq queries against Lk keys, query `i` has position `i + Lk - Lq`.

@@ -1,4 +1,4 @@
-"""Nearest neighbours within each sequence."""
+"""Nearest neighbors within each sequence."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def knn(
     exclude_self: bool = False,
     precision: lax.PrecisionLike = None,
 ) -> TopK[Ragged]:
-    """For each slot of `q`, the `k` best slots in the same sequence of `points`.
+    """The `k` nearest neighbors of each slot of `q` in the same sequence of `points`.
 
     Every pair is compared, in linear memory. Of equal values the lower index comes first; above 8
     features, rounding may tell equal distances apart.

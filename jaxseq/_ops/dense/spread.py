@@ -181,7 +181,9 @@ def spread(
     mode: str = "set",
     drop: bool = False,
 ) -> Array:
-    """`dst[dst_index[i] + c] (op)= src[src_index[i] + c]` along `axis`, for each `c < run`.
+    """Scatters slices of `src` into `dst`, by setting, adding, or taking the maximum or minimum.
+
+    `dst[dst_index[i] + c] (op)= src[src_index[i] + c]` along `axis`, for each `c < run`.
 
     Args:
         dst: The array to update.

@@ -66,7 +66,9 @@ def _check_view(
 def as_strided(
     x: Values, shape: Sequence[int], strides: Sequence[int], *, offset: Values = 0
 ) -> Array:
-    """`out[i, j, ...] = x.ravel()[offset + i * strides[0] + j * strides[1] + ...]`.
+    """Reads a strided view of a flat buffer.
+
+    `out[i, j, ...] = x.ravel()[offset + i * strides[0] + j * strides[1] + ...]`.
 
     Args:
         x: Any array, read as a flat row-major buffer.

@@ -35,7 +35,7 @@ def _taint_cycles(eqn: core.JaxprEqn, taints: set[Taint]) -> list[Taint]:
 
 
 def _float_constants(jaxpr: Any) -> Iterator[bytes]:
-    """The scalars that meet floats. A mean divides by one that follows from a shape."""
+    """The scalar literals in float equations. A mean divides by one that follows from a shape."""
     for eqn in jaxpr.eqns:
         if any(jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in eqn.outvars):
             literals = (x for x in eqn.invars if isinstance(x, core.Literal))

@@ -33,7 +33,9 @@ def conv1d(
     padding: sliding.Padding = None,
     groups: int = 1,
 ) -> Ragged[V]:
-    """`out[t] = sum(x[t * stride - left + j * dilation] @ kernel[j])`, with zeros beyond the ends.
+    """Convolves each sequence, with stride, dilation, padding and groups.
+
+    `out[t] = sum(x[t * stride - left + j * dilation] @ kernel[j])`, with zeros beyond the ends.
 
     With `span = dilation * (K - 1) + 1`, a sequence of L elements gets torch's length,
     `(L + left + right - span) // stride + 1`, or 0 if that is negative or L is 0.

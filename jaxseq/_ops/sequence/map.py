@@ -21,7 +21,9 @@ def map(fn: _OfArrays, *rs: Ragged[V]) -> Ragged[V]: ...
 @overload
 def map(fn: Callable[..., PyTree], *rs: Ragged[Any]) -> PyTree: ...
 def map(fn: Callable[..., PyTree], *rs: Ragged[Any]) -> PyTree:
-    """As `Ragged.map`, on several batches. None of their tails can put NaN into any gradient.
+    """Applies a function of slots, such as a dense layer, to one batch or several.
+
+    As with `Ragged.map`, none of their tails can put NaN into any gradient.
 
     Args:
         fn: A pure function of one `[N, ...]` array for each batch, which treats slots

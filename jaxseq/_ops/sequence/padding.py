@@ -33,7 +33,7 @@ def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
 
 
 def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> Ragged:
-    """Keeps the first `lengths[i]` steps of row `i`.
+    """Unpads a `[B, T, ...]` array, keeping the first `lengths[i]` steps of row `i`.
 
     Args:
         x: `[B, T, ...]`. The padding may hold anything.
@@ -72,7 +72,7 @@ def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
 
 
 def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged:
-    """Keeps the steps of each row that `mask` marks, so padding may be on either side, or inside.
+    """Unpads a `[B, T, ...]` array by a mask, so padding may be on either side, or inside.
 
     Args:
         x: `[B, T, ...]`. The padding may hold anything.
@@ -156,10 +156,10 @@ def _sequence_mask(lengths: Array, length: int) -> Array:
 
 
 def sequence_mask(lengths: Values, length: int | None = None) -> Array:
-    """`mask[..., t] = t < lengths[...]`, as bool `[..., length]`.
+    """The padding mask for `lengths`: `mask[..., t] = t < lengths[...]`.
 
     Args:
-        lengths: Of any shape.
+        lengths: Of any shape. The result is bool `[..., length]`.
         length: Defaults to the largest, which needs concrete lengths. A smaller one truncates.
 
     Example:

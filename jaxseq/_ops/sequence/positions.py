@@ -89,7 +89,7 @@ def take_along(r: Ragged[Any], positions: Values | Ragged[Any]) -> Array | Ragge
     """Reads each sequence at its own positions.
 
     Scalar positions pick whole rows. Positions with trailing axes, as `argsort`, `top_k` and
-    `argmax` return, pick for each feature on its own: `[M, 2]` is a position for each of two
+    `argmax` return, pick for each feature independently: `[M, 2]` is a position for each of two
     features, and not a pair of rows. For pairs, call this once for each column.
 
     Args:

@@ -79,7 +79,7 @@ def _quantile(x: Array, offsets: Array, q: Any, empty: Array) -> Array:
 
 
 def quantile(r: Ragged[V], q: Values, *, empty: Values = 0) -> V:
-    """The `q`-th quantile of each sequence by NumPy's linear rule, each feature on its own.
+    """The `q`-th quantile of each sequence and feature, with linear interpolation as in NumPy.
 
     Args:
         r: Values `[N, ...]`. A NaN makes its sequence's result NaN.

@@ -38,7 +38,7 @@ def _shift(x: Array, offsets: Array, fill: Array, *, step: int) -> Array:
 
 
 def shift(r: Ragged[V], n: int = 1, *, fill: Values = 0) -> Ragged[V]:
-    """Gives position `t` the element `t - n` of its own sequence. Offsets and shapes are kept.
+    """Shifts each sequence by `n`: `out[t] = x[t - n]`. Offsets and shapes are kept.
 
     Args:
         r: The batch.

@@ -70,7 +70,7 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
     """Where each element of `x` would go in the same sequence of `r` to keep it sorted.
 
     Args:
-        r: B ascending sequences, as `sort` orders them: each feature on its own. A traced one
+        r: B ascending sequences, as `sort` orders them: each feature independently. A traced one
             that is not makes the result invalid.
         x: B sequences, of any shape if `r` holds scalars, and else with its trailing shape.
             Integers and floats are compared exactly.

@@ -23,7 +23,7 @@ from jaxseq._kernels.segment.segment_reduce import broadcast, segment_sum, subtr
 def _softmax(x: Array, offsets: Array, *, log: bool) -> Array:
     scores = dtypes.as_float(materialize(x))
     maximum = extreme(scores, offsets, largest=True)
-    is_masked = maximum == -np.inf  # Nothing to normalise: neither subtract -inf nor divide by 0.
+    is_masked = maximum == -np.inf  # Nothing to normalize: neither subtract -inf nor divide by 0.
     shifted = subtract(scores, offsets, jnp.where(is_masked, 0, maximum), -np.inf)
     weights = jnp.exp(shifted)
     total = jnp.where(is_masked, 1, segment_sum(weights, offsets))
@@ -37,10 +37,10 @@ def _softmax(x: Array, offsets: Array, *, log: bool) -> Array:
 
 
 def softmax(r: Ragged[V]) -> Ragged[V]:
-    """Normalises each sequence to sum to 1, each feature on its own. Shapes are kept.
+    """Normalizes each sequence to sum to 1, each feature independently. Shapes are kept.
 
     A sequence that is all -inf, such as a fully masked one, gives zeros. Values `[N, V]` are
-    normalised over time: for a softmax over V use `r.map(jax.nn.softmax)`.
+    normalized over time: for a softmax over V use `r.map(jax.nn.softmax)`.
 
     Example:
         >>> js.softmax(js.from_list([[0.0, 0.0], [], [1000.0, -jnp.inf]]))
@@ -52,7 +52,7 @@ def softmax(r: Ragged[V]) -> Ragged[V]:
 def log_softmax(r: Ragged[V]) -> Ragged[V]:
     """The logarithm of `softmax`, without its underflow. Shapes are kept; all -inf stays -inf.
 
-    It too normalises over time: for the last axis use `r.map(jax.nn.log_softmax)`.
+    It too normalizes over time: for the last axis use `r.map(jax.nn.log_softmax)`.
 
     Example:
         >>> js.log_softmax(js.from_list([[0.0, -200.0], [7.0]]))

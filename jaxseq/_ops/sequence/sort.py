@@ -26,7 +26,7 @@ def _sort(x: Array, offsets: Array, *, descending: bool, positions: bool) -> Arr
 
 
 def sort(r: Ragged[V], *, descending: bool = False) -> Ragged[V]:
-    """Sorts each sequence stably, each feature on its own. Shapes are kept; NaN is above +inf.
+    """Sorts each sequence stably, each feature independently. Shapes are kept; NaN is highest.
 
     Example:
         >>> js.sort(js.from_list([[3, 1, 2], [5, 4]]))

@@ -114,7 +114,7 @@ def repeat(
         r: A batch of B sequences, not nested.
         counts: A scalar or `[B]`, not negative.
         capacity: The slots of the result. Defaults to an exact fit; required when traced.
-        num_sequences: The sequences of the result, likewise. Spare ones are empty.
+        num_sequences: The sequences of the result, likewise. Extra ones are empty.
 
     Example:
         >>> js.repeat(js.from_list([[1, 2], [3], [4]]), [2, 0, 1])

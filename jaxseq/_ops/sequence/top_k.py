@@ -109,7 +109,7 @@ def top_k(
     above +inf. The values are differentiable.
 
     Args:
-        x: An array, or a `Ragged`, whose trailing features are ranked each on its own.
+        x: An array, or a `Ragged`, whose trailing features are ranked independently.
         k: Static. Above the length it clamps.
         largest: False selects the smallest.
         sorted: False permits any order.
@@ -158,7 +158,7 @@ def kth_value(
 
     Args:
         x: An array or a `Ragged`.
-        k: Counts from 1. Above the length it clamps, for each sequence on its own.
+        k: Counts from 1. Above the length it clamps, in each sequence.
         largest: False counts from the smallest.
         axis: As in `top_k`.
         empty: The result where there is no element.

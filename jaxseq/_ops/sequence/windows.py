@@ -30,7 +30,7 @@ def windows(
     dilation: int = 1,
     padding: sliding.Padding = None,
 ) -> Ragged[V]:
-    """Gives each position `t` the elements `t + start` to `t + start + size - 1` of its sequence.
+    """Sliding windows over each sequence: `out[t] = x[t + start : t + start + size]`.
 
     Args:
         r: Values `[N, ...]`.
