@@ -7,10 +7,7 @@ import optax
 import torch
 
 import jaxseq as js
-from benchmarks.baselines import (
-    obvious_padded,
-    padded_crf,
-)
+from benchmarks.baselines import obvious_padded, padded_crf
 from benchmarks.measure import compiled
 from benchmarks.workload import SHAPES, Case, Data, normal, tensor, workload
 

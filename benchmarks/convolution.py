@@ -5,9 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from benchmarks.baselines import (
-    dense_conv,
-)
+from benchmarks.baselines import dense_conv
 from benchmarks.measure import compiled
 from benchmarks.workload import Case, make_lengths, normal, workload
 

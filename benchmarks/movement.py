@@ -6,19 +6,8 @@ import numpy as np
 import torch
 
 import jaxseq as js
-from benchmarks.baselines import (
-    obvious_ids,
-    obvious_padded,
-)
-from benchmarks.workload import (
-    DEVICE,
-    SHAPES,
-    Case,
-    Data,
-    normal,
-    tensor,
-    workload,
-)
+from benchmarks.baselines import obvious_ids, obvious_padded
+from benchmarks.workload import DEVICE, SHAPES, Case, Data, normal, tensor, workload
 
 
 @workload("reverse [262k, 16]")

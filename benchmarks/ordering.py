@@ -6,18 +6,8 @@ import numpy as np
 import torch
 
 import jaxseq as js
-from benchmarks.baselines import (
-    obvious_padded,
-    obvious_sort,
-)
-from benchmarks.workload import (
-    DEVICE,
-    Case,
-    Data,
-    normal,
-    tensor,
-    workload,
-)
+from benchmarks.baselines import obvious_padded, obvious_sort
+from benchmarks.workload import DEVICE, Case, Data, normal, tensor, workload
 
 
 def dense_top_k(rows, size, k, dtype):

@@ -11,20 +11,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import jaxseq as js
-from benchmarks.baselines import (
-    obvious_ids,
-    obvious_padded,
-    padded_attention,
-    unpadded,
-)
-from benchmarks.workload import (
-    SHAPES,
-    Case,
-    Data,
-    normal,
-    tensor,
-    workload,
-)
+from benchmarks.baselines import obvious_ids, obvious_padded, padded_attention, unpadded
+from benchmarks.workload import SHAPES, Case, Data, normal, tensor, workload
 
 SIGMA = 0.8
 MAX_SCORES = 6e8  # A padded batch with more does not fit in memory with its gradient.

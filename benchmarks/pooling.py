@@ -7,10 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import jaxseq as js
-from benchmarks.baselines import (
-    obvious_ids,
-    obvious_pool,
-)
+from benchmarks.baselines import obvious_ids, obvious_pool
 from benchmarks.workload import DEVICE, Case, Data, normal, tensor, workload
 
 B, N, D = 4096, 2**18, 128

@@ -6,10 +6,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import jaxseq as js
-from benchmarks.baselines import (
-    obvious_padded,
-    padded_scan,
-)
+from benchmarks.baselines import obvious_padded, padded_scan
 from benchmarks.workload import DEVICE, SHAPES, Case, Data, workload
 
 

@@ -77,10 +77,8 @@ def validate(array: Any, name: str, full: bool) -> None:
 
 def _tensor_order(pa: Any, kind: Any) -> np.ndarray:
     """Where each element of a tensor is stored, in the shape that pyarrow gives the tensor."""
-    size, index_type = (
-        math.prod(kind.shape),
-        pa.fixed_shape_tensor(pa.int64(), kind.shape, permutation=kind.permutation),
-    )
+    size = math.prod(kind.shape)
+    index_type = pa.fixed_shape_tensor(pa.int64(), kind.shape, permutation=kind.permutation)
     storage = pa.FixedSizeListArray.from_arrays(np.arange(size), size)
     return np.array(pa.ExtensionArray.from_storage(index_type, storage).to_numpy_ndarray()[0])
 

@@ -6,20 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    FLAT,
-    features,
-    matrix,
-    pooled,
-)
+from tests.records.helpers import FLAT, features, matrix, pooled
 from tests.records.record import ROW, WIDTH, Large, Record, Small, weight
-from tests.records.shapes import (
-    IDS,
-    NARROW,
-    WIDE,
-    B,
-    N,
-)
+from tests.records.shapes import IDS, NARROW, WIDE, B, N
 
 RECORDS = [
     Record(

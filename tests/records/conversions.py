@@ -6,23 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    DENSE,
-    FILL,
-    FLAT,
-    T,
-    pad,
-    pooled,
-)
+from tests.records.helpers import DENSE, FILL, FLAT, T, pad, pooled
 from tests.records.record import Large, Record, Small
-from tests.records.shapes import (
-    NARROW,
-    ROWS,
-    B,
-    N,
-    array,
-    ints,
-)
+from tests.records.shapes import NARROW, ROWS, B, N, array, ints
 
 
 def regrouped(r):

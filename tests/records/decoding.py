@@ -7,18 +7,9 @@ import numpy as np
 
 import jaxseq as js
 from tests import alignment
-from tests.records.helpers import (
-    RECURRENT,
-    as_int32,
-    column,
-    matrix,
-    positions,
-)
+from tests.records.helpers import RECURRENT, as_int32, column, matrix, positions
 from tests.records.record import Large, Record, Small, weight
-from tests.records.shapes import (
-    array,
-    batch,
-)
+from tests.records.shapes import array, batch
 
 
 def classes(r):

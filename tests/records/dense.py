@@ -5,18 +5,9 @@ from functools import partial
 import jax.numpy as jnp
 
 import jaxseq as js
-from tests.records.helpers import (
-    DENSE,
-    T,
-    on_padded,
-    pad,
-    width,
-)
+from tests.records.helpers import DENSE, T, on_padded, pad, width
 from tests.records.record import ROW, Large, Record, Small, weight
-from tests.records.shapes import (
-    array,
-    ints,
-)
+from tests.records.shapes import array, ints
 
 
 def written(s, at, block):

@@ -5,31 +5,10 @@ from functools import partial
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    DENSE,
-    EMPTY,
-    T,
-    as_int32,
-    column,
-    features,
-    matrix,
-    pad,
-    pooled,
-)
+from tests.records.helpers import DENSE, EMPTY, T, as_int32, column, features, matrix, pad, pooled
 from tests.records.record import Large, Record, Small
-from tests.records.shapes import (
-    LOGITS,
-    ROWS,
-    SCALARS,
-    B,
-    N,
-    batch,
-    half,
-    ints,
-)
-from tests.references import (
-    order,
-)
+from tests.records.shapes import LOGITS, ROWS, SCALARS, B, N, batch, half, ints
+from tests.references import order
 
 
 def sort(s, descending=False):

@@ -6,21 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    FLAT,
-    features,
-    matrix,
-)
+from tests.records.helpers import FLAT, features, matrix
 from tests.records.record import WIDTH, Large, Record, Small, per_sequence, per_slot, weight
-from tests.records.shapes import (
-    array,
-    batch,
-    half,
-)
-from tests.references import (
-    reference_attention,
-    reference_knn,
-)
+from tests.records.shapes import array, batch, half
+from tests.references import reference_attention, reference_knn
 
 
 def heads(x):

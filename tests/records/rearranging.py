@@ -6,23 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    FILL,
-    FLAT,
-    pad,
-    pooled,
-    positions,
-)
+from tests.records.helpers import FILL, FLAT, pad, pooled, positions
 from tests.records.record import ROW, Large, Record, Small, per_slot
-from tests.records.shapes import (
-    IDS,
-    NARROW,
-    B,
-    N,
-    array,
-    batch,
-    ints,
-)
+from tests.records.shapes import IDS, NARROW, B, N, array, batch, ints
 
 
 def running_halves(r):

@@ -6,24 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    FLAT,
-    RECURRENT,
-    features,
-    matrix,
-    width,
-)
+from tests.records.helpers import FLAT, RECURRENT, features, matrix, width
 from tests.records.record import ROW, WIDTH, Large, Record, Small, per_sequence, weight
-from tests.records.shapes import (
-    TEXT,
-    array,
-    half,
-    params_of,
-)
-from tests.references import (
-    reference_layer,
-    reference_step,
-)
+from tests.records.shapes import TEXT, array, half, params_of
+from tests.references import reference_layer, reference_step
 
 
 def cell_weights(cls, prefix=""):

@@ -6,18 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    EMPTY,
-    as_int32,
-    pooled,
-)
+from tests.records.helpers import EMPTY, as_int32, pooled
 from tests.records.record import Large, Record, Small, weight
-from tests.records.shapes import (
-    FLAGS,
-    SCALARS,
-    WIDE,
-    half,
-)
+from tests.records.shapes import FLAGS, SCALARS, WIDE, half
 
 RECORDS = [
     Record(

@@ -8,29 +8,9 @@ import numpy as np
 import optax
 
 import jaxseq as js
-from tests.records.helpers import (
-    DENSE,
-    FLAT,
-    T,
-    column,
-    matrix,
-    on_padded,
-    pad,
-    pooled,
-    positions,
-)
+from tests.records.helpers import DENSE, FLAT, T, column, matrix, on_padded, pad, pooled, positions
 from tests.records.record import ROW, Large, Record, Small, per_sequence, weight
-from tests.records.shapes import (
-    IDS,
-    ROWS,
-    TABLE,
-    B,
-    N,
-    array,
-    batch,
-    half,
-    ints,
-)
+from tests.records.shapes import IDS, ROWS, TABLE, B, N, array, batch, half, ints
 
 
 def bag(mode):

@@ -6,25 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import (
-    FILL,
-    features,
-    matrix,
-    pad,
-    positions,
-    width,
-)
+from tests.records.helpers import FILL, features, matrix, pad, positions, width
 from tests.records.record import ROW, WIDTH, Large, Record, Small, per_slot, weight
-from tests.records.shapes import (
-    IDS,
-    NARROW,
-    SCALARS,
-    TEXT,
-    WIDE,
-    B,
-    array,
-    half,
-)
+from tests.records.shapes import IDS, NARROW, SCALARS, TEXT, WIDE, B, array, half
 
 
 def log_softmax(s):

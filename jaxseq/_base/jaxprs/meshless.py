@@ -46,7 +46,7 @@ def _with_rule(eqn: core.JaxprEqn, mesh: Any, operands: Sequence[Any]) -> Any:
 
 def _equation(mesh: Any, eqn: core.JaxprEqn, operands: Sequence[Any]) -> Any:
     primitive = eqn.primitive
-    if primitive.name == "pvary":
+    if primitive.name == "pvary":  # `jax.extend` does not export this primitive.
         return operands
     if primitive is core.primitives.jit_p:
         return _replay(eqn.params["jaxpr"], mesh, *operands)

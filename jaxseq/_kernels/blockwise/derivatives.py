@@ -58,7 +58,8 @@ def _select(tree: PyTree, chosen: Sequence[bool]) -> PyTree:
 
 
 def _bind(params: _TileSum, operands: Any, like: Sides) -> list[Array]:
-    (leaves, structure), (shapes, results) = jax.tree.flatten(operands), jax.tree.flatten(like)
+    leaves, structure = jax.tree.flatten(operands)
+    shapes, results = jax.tree.flatten(like)
     params = params._replace(operands=structure, results=results, like=tuple(shapes))
     return list(_tile_sum_p.bind(*vary_like(leaves), params=params))
 
@@ -88,10 +89,8 @@ def jvp_from_backward(
 
 def _run(*operands: Array, params: _TileSum) -> list[Array]:
     def run(*operands: Array) -> list[Array]:
-        (ranges, *inputs), like = (
-            params.operands.unflatten(operands),
-            params.results.unflatten(params.like),
-        )
+        ranges, *inputs = params.operands.unflatten(operands)
+        like = params.results.unflatten(params.like)
         sums = loop.reduce_tiles(
             loop.summed(params.tiling, params.terms), ranges, _zip(*inputs), like
         )
@@ -142,10 +141,8 @@ def _jvp(operands: Any, tangents: Any, *, params: _TileSum) -> Any:
         return cast(Sides, jax.vjp(terms, _select(blocks, perturbed))[1](cotangents)[0])
 
     axes = tuple(tuple(axes[i] for i in order) for axes in in_axes)
-    jvp, like = (
-        _TileSum(backward, True, params.tiling, in_axes=axes),
-        params.results.unflatten(params.like),
-    )
+    jvp = _TileSum(backward, True, params.tiling, in_axes=axes)
+    like = params.results.unflatten(params.like)
     y_dot = _bind(jvp, (*regroup(operands), regroup(dots)[1]), like)
     return _tile_sum_p.bind(*operands, params=params), y_dot
 
@@ -167,7 +164,8 @@ def _batch(_: Any, operands: Any, axes: Any, *, params: _TileSum) -> Any:
     mapped = [pair for pair in zip(operands, axes, strict=True) if pair[1] is not None]
     if not mapped:
         return _tile_sum_p.bind(*operands, params=params), [None] * len(params.like)
-    (other, other_axis), fixed = mapped[0], len(operands) - params.operands.children()[2].num_leaves
+    other, other_axis = mapped[0]
+    fixed = len(operands) - params.operands.children()[2].num_leaves
     moved = [
         x if axis is None and i < fixed else _broadcast(x, other, [(axis, other_axis)])
         for i, (x, axis) in enumerate(zip(operands, axes, strict=True))

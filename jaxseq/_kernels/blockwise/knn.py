@@ -107,7 +107,9 @@ def _search(k: int, dot: bool, exclude_self: bool, precision: Any) -> Reduction:
         return ranks - np.inf, indices - 1
 
     def step(state: Any, tile: Tile, blocks: Sides) -> Any:
-        (ranks, indices), (q, p, _), mask = state, blocks, tile.mask(Window())
+        ranks, indices = state
+        q, p, _ = blocks
+        mask = tile.mask(Window())
         if exclude_self:
             mask &= tile.rows.indices[:, None] != tile.columns.indices[None]
         if dot:
@@ -137,10 +139,8 @@ def _recompute(q: Array, points: Array, slots: Array, dot: bool, dtype: np.dtype
     q, points = q.astype(dtype), points.astype(dtype)
 
     def values_at(slots: Array) -> Array:
-        queries, chosen = (
-            where_rows(slots >= 0, jnp.broadcast_to(q, (*slots.shape, q.shape[1]))),
-            gather(points, slots),
-        )
+        queries = where_rows(slots >= 0, jnp.broadcast_to(q, (*slots.shape, q.shape[1])))
+        chosen = gather(points, slots)
         return (queries * chosen if dot else jnp.square(queries - chosen)).sum(-1)
 
     if min(slots.shape[1], q.shape[1]) <= _FEW_FEATURES:

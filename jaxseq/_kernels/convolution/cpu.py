@@ -94,9 +94,8 @@ class _Blocks(NamedTuple):
 
         x = barrier_if_large(x)
         # All of it gets written. XLA would allocate zeros for every layer before running the first.
-        return self.over_blocks(
-            body, jnp.broadcast_to(x[0, 0], self.result.shape), anchors, overlap=True
-        )
+        result = jnp.broadcast_to(x[0, 0], self.result.shape)
+        return self.over_blocks(body, result, anchors, overlap=True)
 
     def backward(self, add: Callable[..., Array], like: Any, result: Array, anchors: Any) -> Array:
         def body(total: Array, first: Array, anchors: Anchors) -> Array:
@@ -135,6 +134,5 @@ def convolve_in_blocks(
     if not (x.size and kernel.size and like_result.size):
         return jnp.zeros_like(like_result)
     blocks = _Blocks(like_x, like_kernel, like_result, window, precision)
-    return bilinear(
-        [blocks.x_gradient, blocks.kernel_gradient, blocks.forward], [x, kernel, None], *anchors
-    )
+    kernels = [blocks.x_gradient, blocks.kernel_gradient, blocks.forward]
+    return bilinear(kernels, [x, kernel, None], *anchors)

@@ -91,10 +91,8 @@ def invalidate(
 
 def inherit(offsets: Array, capacity: int, source: Array, source_capacity: int) -> Array:
     """Invalidates `offsets` wherever `source`, the offsets of the same sequences, is invalid."""
-    bad_sequences, bad_batch = (
-        ~is_readable(source, source_capacity),
-        ~is_valid(source, source_capacity),
-    )
+    bad_sequences = ~is_readable(source, source_capacity)
+    bad_batch = ~is_valid(source, source_capacity)
     return invalidate(offsets, capacity, bad_sequences, bad_batch=bad_batch)
 
 

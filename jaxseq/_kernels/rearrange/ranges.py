@@ -80,12 +80,7 @@ def select(
 
 
 def take(
-    x: Array,
-    levels: Levels,
-    index: Array,
-    capacities: Sequence[int],
-    *,
-    repeats: int | None = None,
+    x: Array, levels: Levels, index: Array, capacities: Sequence[int], *, repeats: int | None = None
 ) -> tuple[Array, list[Array]]:
     """`select` from one batch. The result is invalid if the batch is."""
     ranges = list(map(checked, levels, offset_math.capacities(levels, len(x))))

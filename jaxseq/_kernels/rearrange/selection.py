@@ -77,9 +77,6 @@ def by_index(x: Array, levels: Levels, index: Array, level: int) -> Unpacked:
         return ranges.read(x, source, repeats=1), outer
     sizes = offset_math.capacities(inner, len(x))
     x, (new_offsets, *inner) = ranges.take(x, inner, source, sizes, repeats=1)
-    levels = (
-        *outer,
-        validity.invalidate(new_offsets, sizes[0], in_use & ~exists, bad_batch=bad_batch),
-        *inner,
-    )
+    new_offsets = validity.invalidate(new_offsets, sizes[0], in_use & ~exists, bad_batch=bad_batch)
+    levels = (*outer, new_offsets, *inner)
     return validity.mark_slots(x, levels), levels

@@ -97,10 +97,8 @@ def _solve(cell: TracedFunction, inputs: Any, offsets: Array, reverse: bool, rhs
         step, carry = partial_in_carry(cell, *at)
         return jax.jvp(step, (carry,), (dot,))[1]
 
-    varying, used = (
-        vary_like(_floats(cell), offsets),
-        offset_math.in_use(offsets, row_count(inputs)),
-    )
+    varying = vary_like(_floats(cell), offsets)
+    used = offset_math.in_use(offsets, row_count(inputs))
 
     def matvec(dots: Any) -> Any:
         # Second derivatives go through here, and must not sum a replicated weight's twice.
@@ -161,12 +159,8 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     result = final, carries, outputs = _run(*primals, reverse)
     no_output_dots = jax.tree.map(_no_tangent, outputs)
     if recompute is not None:
-        cell, cell_dot, xs, xs_dot = (
-            recompute,
-            recompute_dot,
-            (xs, outputs),
-            (xs_dot, no_output_dots),
-        )
+        cell, cell_dot = recompute, recompute_dot
+        xs, xs_dot = (xs, outputs), (xs_dot, no_output_dots)
     capacity = row_count(xs)
     used, empty = offset_math.in_use(offsets, capacity), offset_math.lengths(offsets) == 0
     ends = jnp.where(empty, -1, offsets[:-1]), jnp.where(empty, -1, offsets[1:] - 1)

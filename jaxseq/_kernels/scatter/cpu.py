@@ -55,7 +55,8 @@ def in_chunks(
         chunk = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), xs)
         return step(result, start, chunk)
 
-    count, size = len(jax.tree.leaves(xs)[0]), max(_CHUNK_ELEMENTS // max(width, 1), 1)
+    count = len(jax.tree.leaves(xs)[0])
+    size = max(_CHUNK_ELEMENTS // max(width, 1), 1)
     chunks, rest = divmod(count, size)
     if chunks < 16:
         return run(result, 0, count)

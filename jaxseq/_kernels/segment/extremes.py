@@ -92,9 +92,8 @@ def first_slot_of(best: Array, x: Array, offsets: Array) -> Array:
 
     `x` must be materialized, and `best` must come from it.
     """
-    return reduce(
-        MIN, lax.stop_gradient(x), offsets, Partial(slot_if_equal, _IDENTITY), equality_key(best)
-    )
+    term = Partial(slot_if_equal, _IDENTITY)
+    return reduce(MIN, lax.stop_gradient(x), offsets, term, equality_key(best))
 
 
 @custom_jvp

@@ -60,5 +60,6 @@ def split_exactly(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
 def difference(a: Array, b: Array) -> Array:
     """`a - b` in floats, for any real dtypes. No operand is rounded first, so the sign is exact."""
     dtype = np.dtype(np.float64 if 8 in (a.dtype.itemsize, b.dtype.itemsize) else np.float32)
-    (a_high, a_low), (b_high, b_low) = split_exactly(a, dtype), split_exactly(b, dtype)
+    a_high, a_low = split_exactly(a, dtype)
+    b_high, b_low = split_exactly(b, dtype)
     return (a_high - b_high) + (a_low - b_low)

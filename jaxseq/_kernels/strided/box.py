@@ -81,9 +81,10 @@ def read(x: Array, start: Array, fill: Any, shape: Shape, in_bounds: bool) -> Ar
     def fast() -> Array:
         return dynamic_slice(x, clamped, overlap)
 
-    return if_in_bounds(
-        start, shape, x.shape, fast, lambda: _padded_slice(fast(), start - clamped, shape, fill)
-    )
+    def general() -> Array:
+        return _padded_slice(fast(), start - clamped, shape, fill)
+
+    return if_in_bounds(start, shape, x.shape, fast, general)
 
 
 @jit("in_bounds")
@@ -100,5 +101,6 @@ def write(dst: Array, block: Array, start: Array, in_bounds: bool) -> Array:
         def general() -> Array:
             return _padded_slice(block, block_start, overlap, dynamic_slice(dst, clamped, overlap))
 
-        block, start = if_in_bounds(start, block.shape, dst.shape, lambda: block, general), clamped
+        block = if_in_bounds(start, block.shape, dst.shape, lambda: block, general)
+        start = clamped
     return lax.dynamic_update_slice(dst, block, list(start), allow_negative_indices=False)

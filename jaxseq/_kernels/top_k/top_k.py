@@ -50,7 +50,8 @@ def dense_top_k(x: Array, k: int, largest: bool, axis: int) -> tuple[Array, Arra
     else:
         rows = materialize(moved.reshape(-1, moved.shape[-1]))
         index = _top_k_indices(lax.stop_gradient(rows), k=k, largest=largest)
-        values, index = gather_along(rows, index, 1).reshape(shape), index.reshape(shape)
+        values = gather_along(rows, index, 1).reshape(shape)
+        index = index.reshape(shape)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(index, -1, axis)
 
 

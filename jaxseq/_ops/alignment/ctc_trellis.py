@@ -52,39 +52,26 @@ def build(
     log_probs: Array, offsets: Array, ids: Array, label_offsets: Array, blank: int, max_labels: int
 ) -> Trellis:
     label_lengths, classes = offset_math.lengths(label_offsets), log_probs.shape[1]
-    is_label = iota(max_labels)[None] < label_lengths[:, None]
-    labels = jnp.where(
-        is_label, take_rows(ids, label_offsets[:-1, None] + iota(max_labels)[None]), -1
-    )
-    bad_labels = (
-        (is_label & ~(in_range(labels, classes) & (labels != blank))).astype(np.float32).sum(1)
-    )
-    is_valid = (
-        (bad_labels == 0)
-        & (label_lengths <= max_labels)
-        & validity.is_readable(label_offsets, len(ids))
-    )
-    frame_labels = take_rows(labels, offset_math.segment_ids(offsets, len(log_probs)))
-    label_probs = jnp.take_along_axis(
-        log_probs,
-        jnp.clip(frame_labels, 0, classes - 1),
-        1,
-        mode="promise_in_bounds",
-        wrap_negative_indices=False,
-    )
+    positions = iota(max_labels)[None]
+    is_label = positions < label_lengths[:, None]  # [B, S]
+    labels = jnp.where(is_label, take_rows(ids, label_offsets[:-1, None] + positions), -1)
+    is_bad = is_label & ~(in_range(labels, classes) & (labels != blank))
+    is_valid = (is_bad.astype(np.float32).sum(1) == 0) & (label_lengths <= max_labels)
+    is_valid &= validity.is_readable(label_offsets, len(ids))
+    frame_labels = take_rows(labels, offset_math.segment_ids(offsets, len(log_probs)))  # [N, S]
+    options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    scores = jnp.take_along_axis(log_probs, jnp.clip(frame_labels, 0, classes - 1), 1, **options)
+    scores = jnp.where(frame_labels >= 0, scores, LOG_ZERO)
     is_repeat = jnp.pad(frame_labels[:, 1:] == frame_labels[:, :-1], [(0, 0), (1, 1)])
-    emissions = Emissions(
-        log_probs[:, blank], jnp.where(frame_labels >= 0, label_probs, LOG_ZERO), is_repeat
-    )
+    emissions = Emissions(log_probs[:, blank], scores, is_repeat)
     return Trellis(emissions, jnp.clip(label_lengths, 0, max_labels), is_valid)
 
 
 def initial_states(blanks: Array, emissions: Emissions) -> Array:
     """`[B, 2S + 1]` states, with all paths in the given blanks."""
     states = iota(2 * emissions.labels.shape[1] + 1)[None]
-    return where_rows(
-        states != blanks[:, None], jnp.full(states.shape, LOG_ZERO, emissions.blank.dtype)
-    )
+    impossible = jnp.full(states.shape, LOG_ZERO, emissions.blank.dtype)
+    return where_rows(states != blanks[:, None], impossible)
 
 
 def transition(
@@ -114,10 +101,8 @@ def unpack_arguments(
     """Returns the arguments of `build`, with logits in place of log-probabilities."""
     values, offsets = unpack_scores(logits, "logits", op)
     given, label_offsets = unpacking.unpack_flat(labels, "labels", op)
-    ids, classes = (
-        unpacking.as_index_values(given, [label_offsets], "labels", ndim=1),
-        values.shape[1],
-    )
+    ids = unpacking.as_index_values(given, [label_offsets], "labels", ndim=1)
+    classes = values.shape[1]
     pairing.check_same_batch(offsets, label_offsets, "logits and labels")
     blank = as_blank(blank, classes)
     if (host := host_values(ids, [label_offsets])) is not None:

@@ -51,7 +51,8 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
         >>> js.edit_distance(a, b)
         Array([3, 1], dtype=int32)
     """
-    (left, a_offsets), (right, b_offsets) = _unpack_symbols(a, "a"), _unpack_symbols(b, "b")
+    left, a_offsets = _unpack_symbols(a, "a")
+    right, b_offsets = _unpack_symbols(b, "b")
     pairing.check_same_batch(a_offsets, b_offsets, "a and b")
     left, right = unpacking.in_common_dtype([left, right], [[a_offsets], [b_offsets]], "ab")
     return _edit_distance(left, a_offsets, right, b_offsets)

@@ -31,7 +31,8 @@ def check_supported(
     qkv: tuple[Array, ...], window: Window, scale: Any, precision: Any, **unsupported: bool
 ) -> None:
     """Refuses, by name, what cuDNN cannot do as jaxseq defines it."""
-    dtype, (size, _, value_size) = dtypes.promote(*qkv), (x.shape[-1] for x in qkv)
+    dtype = dtypes.promote(*qkv)
+    size, _, value_size = (x.shape[-1] for x in qkv)
     factor = checks.concrete(scale)
     limits = {
         **{f"takes no {name}": given for name, given in unsupported.items()},

@@ -106,7 +106,9 @@ def _checked_run(
 ) -> tuple[Any, Ragged | Array]:
     params, stacked = stack[0][0], op == "rnn"
     if isinstance(x, Ragged):
-        (values, offsets), batch, ndim = unpacking.unpack_flat(x, "x", op), len(x), 2
+        values, offsets = unpacking.unpack_flat(x, "x", op)
+        batch = len(x)
+        ndim = 2
     else:
         if isinstance(x, jax.Array | np.ndarray) and x.ndim == 3:
             checks.check_size(x.shape[0] * x.shape[1], "B * T")

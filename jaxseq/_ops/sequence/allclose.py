@@ -33,10 +33,8 @@ def _allclose(
 ) -> Array:
     agree = [validity.all_valid(levels, len(a)), validity.all_valid(other_levels, len(b))]
     for depth in range(1, len(levels) + 1):
-        own, other = (
-            offset_math.innermost(levels[:depth]),
-            offset_math.innermost(other_levels[:depth]),
-        )
+        own = offset_math.innermost(levels[:depth])
+        other = offset_math.innermost(other_levels[:depth])
         agree.append(~any_true(own[: len(other)] != other[: len(own)]))
     used = offset_math.in_use(own, min(len(a), len(b)))
     a, b = (where_rows(used, materialize(x)[: len(used)]) for x in (a, b))
@@ -64,7 +62,8 @@ def allclose(
         >>> bool(js.allclose(js.from_list([[1.0], []], capacity=9), js.from_list([[1.000001], []])))
         True
     """
-    (own, levels), (other, other_levels) = unpack(a, "a"), unpack(b, "b")
+    own, levels = unpack(a, "a")
+    other, other_levels = unpack(b, "b")
     if a.shape != b.shape:
         return jnp.asarray(False)
     return _allclose(own, levels, other, other_levels, rtol, atol, bool(equal_nan))

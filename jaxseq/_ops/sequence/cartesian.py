@@ -57,7 +57,8 @@ def cartesian(
         >>> first.tolist(), second.tolist()
         ([[1, 1, 2, 2], [3]], [[7, 8, 7, 8], [9]])
     """
-    (left, own_levels), (right, b_levels) = unpack(a, "a"), unpack(b, "b")
+    left, own_levels = unpack(a, "a")
+    right, b_levels = unpack(b, "b")
     levels = pairing.paired_levels(own_levels, b_levels, "a", "b")
     rows, columns = host_lengths(levels), host_lengths(b_levels)
     needed = None if rows is None or columns is None else int(rows.astype(np.int64) @ columns)

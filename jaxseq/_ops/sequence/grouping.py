@@ -1,5 +1,6 @@
 """Splitting flat values into sequences: by lengths, by sorted ids or by keys."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
@@ -142,7 +143,7 @@ def _is_leaf(x: Any) -> bool:
     """A list or tuple of numbers, however nested, is one array."""
     if type(x) in (list, tuple):
         return all(
-            issubclass(kind, int | float | complex | np.generic) for kind in leaf_types(x, "values")
+            issubclass(kind, numbers.Number | np.generic) for kind in leaf_types(x, "values")
         )
     return isinstance(x, Ragged)
 

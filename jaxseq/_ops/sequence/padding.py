@@ -62,7 +62,8 @@ def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> R
 
 @jit("capacity")
 def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
-    (batch, width), mask = mask.shape, materialize(mask)
+    batch, width = mask.shape
+    mask = materialize(mask)
     keep = mask.astype(bool)
     source, offsets = ranges.compact(keep.ravel(), iota(batch + 1) * width, capacity)
     if mask.dtype != bool:

@@ -62,7 +62,8 @@ def _lerp(low: Array, high: Array, fraction: Array) -> Array:
 
 @nesting.per_sequence
 def _quantile(x: Array, offsets: Array, q: Any, empty: Array) -> Array:
-    x, (starts, lengths) = materialize(x), (offsets[:-1], offset_math.lengths(offsets))
+    x = materialize(x)
+    starts, lengths = (offsets[:-1], offset_math.lengths(offsets))
     dtype, last = dtypes.accumulator(empty.dtype), jnp.maximum(lengths - 1, 0)
     whole, rest = q if isinstance(q, tuple) else _fixed_point(dtypes.as_float(q))
     below, fraction = _virtual_index(whole, rest.astype(dtype), last)

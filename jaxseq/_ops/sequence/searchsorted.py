@@ -83,7 +83,8 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
         >>> js.searchsorted(js.from_list([[1, 3, 3], [5]]), js.from_list([[3, 9], [0]]))
         Ragged([[1, 3], [0]], dtype=int32, capacity=3)
     """
-    (values, levels), (queries, own_levels) = unpacking.unpack_real(r), unpack(x, "x")
+    values, levels = unpacking.unpack_real(r)
+    queries, own_levels = unpack(x, "x")
     checks.check_real(queries.dtype, "x")
     right = checks.as_choice(side, "side", ["left", "right"]) == "right"
     query_levels = pairing.paired_levels(own_levels, levels, "x", "r")

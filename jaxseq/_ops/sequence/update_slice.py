@@ -37,11 +37,9 @@ def _update_slice(
 
 def _is_known_to_fit(levels: Levels, update_levels: Levels, start: Array) -> bool:
     """False while anything is traced. Raises for an overrun."""
-    first, old_lengths, lengths = (
-        checks.concrete(start),
-        host_lengths(levels),
-        host_lengths(update_levels),
-    )
+    first = checks.concrete(start)
+    old_lengths = host_lengths(levels)
+    lengths = host_lengths(update_levels)
     if first is None or old_lengths is None or lengths is None:
         return False
     ends = (
@@ -70,7 +68,8 @@ def update_slice(r: Ragged[V], update: Ragged[V], start: Values | Ragged[Any]) -
         >>> js.update_slice(js.from_list([[1, 2, 3], [4, 5]]), js.from_list([[8], [9]]), [2, 0])
         Ragged([[1, 2, 8], [9, 5]], dtype=int32, capacity=5)
     """
-    (values, own), (rows, update_levels) = unpack(r, "r"), unpack(update, "update")
+    values, own = unpack(r, "r")
+    rows, update_levels = unpack(update, "update")
     outer = pairing.paired_levels(update_levels, own, "update", "r")[:-1]
     first, levels = unpacking.counts_per_sequence(start, (*outer, own[-1]), "start")
     if is_empty(rows, update_levels):  # Empty lists have no dtype or features.
