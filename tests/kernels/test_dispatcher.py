@@ -40,7 +40,7 @@ def test_a_forced_platform_gets_its_variant_or_the_default(decorator):
 
 @pytest.mark.parametrize("decorator", [platform.kernel, platform.traced_kernel])
 @pytest.mark.parametrize(
-    ("target", "form"), [("cpu", "cpu"), ("cuda", "gpu"), ("rocm", "gpu"), ("tpu", "tpu")]
+    ("target", "expected"), [("cpu", "cpu"), ("cuda", "gpu"), ("rocm", "gpu"), ("tpu", "tpu")]
 )
 def test_each_platform_is_handed_its_own_variant_alone(target, expected, decorator):
     kernel = jax.jit(kernel_with("cpu", "gpu", "tpu", decorator=decorator))

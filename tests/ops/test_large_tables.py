@@ -292,7 +292,7 @@ def test_a_gradient_that_ignores_the_rows_does_not_copy_the_table(count, dtype):
         ({"optimizer": optax.adam}, TypeError, "optax transformation"),
         ({"rows": [ROWS + 1]}, IndexError, "rows holds 41"),
         ({"rows": [-1]}, IndexError, "do not wrap"),
-        ({"grads": TABLE}, ValueError, "not in the table"),
+        ({"grads": TABLE}, ValueError, "not the table"),
         ({"table": np.int32(TABLE)}, TypeError, "must hold floats"),
         ({"table": 1.0}, ValueError, r"table must be \[V"),
         ({"state": optax.adam(0.1).init(TABLE[:1])}, ValueError, "another table"),

@@ -81,8 +81,9 @@ class CellParams:
         weights = importers.from_flax(params, cls.gates)
         return cls(*weights, activation=activation, gate_activation=gate_activation)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: storage.encode(value) for name, value in vars(self).items()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: storage.encode(value) for name, value in vars(self).items()}
+        return type(self), (None, None), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: storage.decode(value) for name, value in state.items()})
