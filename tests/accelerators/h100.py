@@ -39,7 +39,7 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 @functools.cache
 def _device():
     topology = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
 
 
 def build(fn, *args, **jit_options):
