@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks import measure, report, suite, usability, variants
+from benchmarks import eager, measure, report, suite, usability, variants
 from benchmarks.workload import DEVICE
 
 
@@ -58,6 +58,13 @@ def main():
     if ops := list(usability.run_ops(pattern)):
         results["usability"] = ops
         emit(f"\n{report.usability_table(ops)}")
+    if pattern.search("eager"):
+        results["eager"] = eager.measure(options.runs)
+        times = (
+            f"{x:.3g} s on {name} (must: {eager.MUSTS[name]})"
+            for name, x in results["eager"].items()
+        )
+        emit(f"\n{len(eager.ONE_LINERS)} eager one-liners take {', and '.join(times)}.")
     if pattern.search("batches"):
         results["batches"] = usability.batcher_rates()
         rates = "; ".join(f"{rate:,.0f} as {name}" for name, rate in results["batches"].items())

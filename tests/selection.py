@@ -9,6 +9,9 @@ import pytest
 # Both lists hold a file in this folder, or a file and the start of some of its tests' names.
 EXHAUSTIVE = """
 contracts/test_errors.py::test_the_sequence_that_went_wrong
+contracts/test_eager.py::test_both
+contracts/test_eager.py::test_every_op
+contracts/test_eager.py::test_nested
 contracts/test_fusion.py::test_an_extreme
 contracts/test_fusion.py::test_argmax
 contracts/test_fusion.py::test_equal_values
@@ -28,6 +31,7 @@ ops/test_dense.py
 ops/test_everyday.py
 ops/test_jobs.py
 ops/test_large_tables.py
+ops/test_numpy.py::test_every
 ops/test_ordering.py
 ops/test_pairs.py
 ops/test_recurrent.py
@@ -36,6 +40,7 @@ reference/test_golden.py
 reference/test_minilm.py
 test_device_check.py
 test_docs.py
+test_recipes.py
 """
 # `make test` runs these on the cases that are marked `basic`.
 EXHAUSTIVE_UNLESS_BASIC = """

@@ -128,7 +128,7 @@ def as_mask(
     if flags.dtype != bool:
         raise TypeError(
             f"{mask} must be bool, got dtype {flags.dtype}. Compare it, as in {mask} != 0; to "
-            "read at positions use take_along."
+            "read at positions use gather or take_along."
         )
     if flags.shape != (capacity,):
         raise ValueError(

@@ -1,17 +1,19 @@
 """Turns a kernel on one level of offsets into a compiled op on batches of any depth.
 
 A kernel takes `(values, offsets, *arrays, **static)`. It sees the innermost level, where the
-sequences in an outer level's tail are empty. The op takes `levels` in place of `offsets`.
+sequences in an outer level's tail are empty. The op takes `levels` in place of `offsets`. Any other
+argument with a row for each slot or sequence must be marked as `bucketing.Rows`.
 """
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxseq._base.indexing import row_count, where_rows
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Offsets, Rows, sizes_of
 from jaxseq._core.ragged import Ragged, nest, nest_each
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
@@ -20,7 +22,7 @@ from jaxseq._kernels.offsets.offset_math import Levels
 def _compile(run: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(kernel).parameters.values()
     run.__name__ = run.__qualname__ = kernel.__name__.lstrip("_")
-    return jax.jit(run, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY])
+    return bucketing.jit(*(p.name for p in parameters if p.kind is p.KEYWORD_ONLY))(run)
 
 
 def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged[Any]]:
@@ -33,8 +35,9 @@ def per_slot(kernel: Callable[..., Any]) -> Callable[..., Ragged[Any]]:
     compiled = _compile(run, kernel)
 
     def op(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
-        # Outside jit, so that concrete offsets stay concrete.
-        return nest_each(compiled(values, levels, *args, **static), levels)
+        slots = static["capacity"].value if "capacity" in static else row_count(values)
+        result = compiled(Rows(values), Offsets(levels), *args, trim_to=(slots,), **static)
+        return nest_each(result, levels)  # Outside jit, so that concrete offsets stay concrete.
 
     return op
 
@@ -49,23 +52,34 @@ def per_sequence(kernel: Callable[..., Array]) -> Callable[..., Any]:
             return result
         result = where_rows(offset_math.innermost_in_use(levels), result)
         bad_batch = ~validity.is_valid(levels[-1], capacity)
-        return nest(
-            result,
-            (*levels[:-2], validity.invalidate(levels[-2], len(result), bad_batch=bad_batch)),
-        )
+        outer = validity.invalidate(levels[-2], len(result), bad_batch=bad_batch)
+        return nest(result, (*levels[:-2], outer))
 
-    return _compile(run, kernel)
+    compiled = _compile(run, kernel)
+
+    def op(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
+        sizes = sizes_of(levels, 0)[:-1]
+        return compiled(Rows(values), Offsets(levels), *args, trim_to=sizes, **static)
+
+    return op
 
 
 def resizing(kernel: Callable[..., tuple[Any, Array]]) -> Callable[..., Ragged[Any]]:
-    """For a kernel that returns new `(values, offsets)` for the same sequences."""
+    """For a kernel that returns new `(values, offsets)` for the same sequences.
+
+    If the result's capacity is not N, the op needs it as `slots=`.
+    """
 
     def run(values: Any, levels: Levels, *args: Any, **static: Any) -> Any:
-        result, new_offsets = kernel(values, offset_math.innermost(levels), *args, **static)
-        new_offsets = validity.inherit(
-            new_offsets, row_count(result), levels[-1], row_count(values)
-        )
-        levels = (*levels[:-1], new_offsets)
+        result, offsets = kernel(values, offset_math.innermost(levels), *args, **static)
+        offsets = validity.inherit(offsets, row_count(result), levels[-1], row_count(values))
+        levels = (*levels[:-1], offsets)
         return nest_each(validity.mark_slots(result, levels), levels)
 
-    return _compile(run, kernel)
+    compiled = _compile(run, kernel)
+
+    def op(values: Any, levels: Levels, *args: Any, slots: int | None = None, **static: Any) -> Any:
+        sizes = sizes_of(levels, row_count(values) if slots is None else slots)
+        return compiled(Rows(values), Offsets(levels), *args, trim_to=sizes, **static)
+
+    return op

@@ -82,7 +82,7 @@ def as_operand(x: Any, other_dtype: np.dtype, name: str) -> Any:
     return x if type(x) in (bool, float, complex) else coerce.as_array(x, name)
 
 
-def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels) -> Array:
+def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels) -> Any:
     """Checks the operands, which are flat values where `ragged`, and applies `op` to them."""
     values = operands[ragged.index(True)]
     if not all(ragged):
@@ -102,10 +102,9 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels
                 result = _constant(op(other, 0) if at == 0 else op(0, other))
                 return slotwise.elementwise(result, (True,), [values], levels)
         other_dtype = np.dtype(float) if op is operator.truediv else values.dtype
-        operands[at] = as_operand(other, other_dtype, "The operand")
+        if not (op is jnp.ldexp and at == 1):  # Its exponent stays an integer.
+            operands[at] = as_operand(other, other_dtype, "The operand")
     check_rows(op, operands, ragged)
-    if op is operator.matmul:
-        return slotwise.matmul(ragged, operands, levels)
     if op in _COMPARISONS and order.is_mixed(*map(jnp.result_type, operands)):
         op = _exact_comparison(op)
     return slotwise.elementwise(op, ragged, operands, levels)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import (
@@ -20,6 +21,7 @@ from typing import (
 )
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
@@ -28,8 +30,10 @@ from jax.typing import DTypeLike
 from jaxseq._base import checks, coerce, narrowing
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import PyTree, jit, profiled
-from jaxseq._core import display, host_indexing, operators, slotwise, subscripts
+from jaxseq._core import bucketing, display, host_indexing, operators, slotwise, subscripts
 from jaxseq._core import levels as level_checks
+from jaxseq._core.bucketing import Offsets, Size
+from jaxseq._core.numpy_methods import NumpyMethods
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 
@@ -45,8 +49,14 @@ W = TypeVar("W", bound="Array | Ragged[Any]")
 _KeepsLevels: TypeAlias = "slice | tuple[slice, ...] | Ragged[Any] | list[int] | np.ndarray | Array"
 
 _lengths = jit()(offset_math.lengths)
-_used = jit("capacity")(offset_math.in_use)
-_positions = jit("capacity")(offset_math.positions)
+_in_use = bucketing.jit("capacity")(offset_math.in_use)
+_positions = bucketing.jit("capacity")(offset_math.positions)
+
+
+@bucketing.jit("capacity")
+def _segment_ids(offsets: Array, capacity: int, batch: Array) -> Array:
+    """Padded offsets would give the tail a larger id than `batch`."""
+    return jnp.minimum(offset_math.segment_ids(offsets, capacity), batch)
 
 
 def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged[V], Any], Ragged[V]]:
@@ -54,16 +64,16 @@ def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged[V], Any], Ragg
     def method(self: Ragged[V], other: Any) -> Any:
         if not isinstance(other, Ragged) and not operators.is_operand(other):
             return NotImplemented
-        return _operate(op, *((other, self) if reflected else (self, other)))
+        return operate(op, *((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _unary(op: Any) -> Callable[[Ragged[V]], Ragged[V]]:
-    return profiled(f"Ragged.{op.__name__}")(lambda self: _operate(op, self))
+    return profiled(f"Ragged.{op.__name__}")(lambda self: operate(op, self))
 
 
-class Ragged(Generic[V]):
+class Ragged(NumpyMethods, Generic[V]):
     """A batch of B variable-length sequences in a buffer of N slots.
 
     Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. The slots from `offsets[-1]` on are the
@@ -74,6 +84,9 @@ class Ragged(Generic[V]):
     that matches the trailing axes, or a `Ragged` of equal offsets. In `r / r.lengths` the lengths
     broadcast along the last axis, not the sequences: for one value per sequence write
     `r / broadcast(r.lengths, r)`.
+
+    NumPy's ufuncs, such as `np.exp(r)`, work like the operators, and can be traced too. Methods
+    such as `sum` and `mean` take NumPy's `axis`.
 
     An eager op that keeps the lengths shares its input's offsets. So donating either batch to a
     jitted function deletes the offsets of both: donate a `jax.tree.map(jnp.copy, r)` instead.
@@ -142,6 +155,11 @@ class Ragged(Generic[V]):
         return (len(self), *(None for _ in self.levels), *self.flat_values.shape[1:])
 
     @property
+    def ndim(self) -> int:
+        """The length of `shape`."""
+        return len(self.shape)
+
+    @property
     def dtype(self) -> np.dtype:
         """The dtype of the values."""
         return np.dtype(self.flat_values.dtype)
@@ -169,17 +187,18 @@ class Ragged(Generic[V]):
     @property
     def segment_ids(self) -> Array:
         """The sequence of each slot, `[N]`; B in the tail."""
-        return offset_math.segment_ids(self.offsets, self.capacity)
+        size = self.capacity
+        return _segment_ids(Offsets(self.offsets), Size(size), np.int32(len(self)), trim_to=(size,))
 
     @property
     def positions(self) -> Array:
         """The position of each slot in its sequence, `[N]`; 0 in the tail."""
-        return _positions(self.offsets, self.capacity)
+        return _positions(Offsets(self.offsets), Size(self.capacity), trim_to=(self.capacity,))
 
     @property
     def mask(self) -> Array:
         """Whether each slot is in use, `[N]`."""
-        return _used(self.offsets, self.capacity)
+        return _in_use(Offsets(self.offsets), Size(self.capacity), trim_to=(self.capacity,))
 
     @overload
     def with_values(self, values: Ragged[W]) -> Ragged[Ragged[W]]: ...
@@ -240,7 +259,7 @@ class Ragged(Generic[V]):
             >>> js.from_list([[1, 2], [3]]).astype(jnp.float32)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=3)
         """
-        return _operate(operators.cast_to(narrowing.as_dtype(dtype)), self)
+        return operate(operators.cast_to(narrowing.as_dtype(dtype)), self)
 
     def tolist(self) -> list[Any]:
         """Returns nested Python lists. Runs on the host.
@@ -270,6 +289,7 @@ class Ragged(Generic[V]):
         `r[:, a:b:step]`      that part of each sequence; the bounds are static    yes
         `r[:, i]`             `[B, ...]`; a missing item reads out of range        yes
         `r[keep]`             the slots where a bool `Ragged` is true              yes
+        `r[positions]`        `gather(r, positions)`, for an integer `Ragged`      yes
         `r[..., j]`           a feature of each slot                               yes
         ===================== ==================================================== =========
 
@@ -278,6 +298,8 @@ class Ragged(Generic[V]):
             >>> r[:, 1:].tolist(), r[r > 0].tolist(), r[:, -1].tolist()
             ([[-2, 3], []], [[1, 3], [4]], [3, 4])
         """
+        if isinstance(index, Ragged) and index.dtype.kind in "iu":
+            return sys.modules["jaxseq"].gather(self, index)  # An op, and so above this module.
         if isinstance(index, Ragged):
             return nest(*subscripts.by_mask(*unpack(self, "r"), *unpack(index, "keep"), "r"))
         return nest(*subscripts.apply(*unpack(self, "r"), index))
@@ -300,21 +322,29 @@ class Ragged(Generic[V]):
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"A Ragged is immutable, so {name} cannot be set. Use with_values.")
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "A Ragged is immutable. For a changed copy use js.where(condition, new, r), "
+            "js.update_slice or js.spread."
+        )
+
+    def __contains__(self, value: Any) -> NoReturn:
+        raise TypeError("For `x in r` write (r == x).any(), or for each sequence js.any(r == x).")
+
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"A Ragged is immutable, so {name} cannot be deleted.")
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("A Ragged has no truth value. Use any(r), all(r) or len(r).")
+        raise TypeError("A Ragged has no truth value. Use r.any(), r.all() or len(r).")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
-            "A Ragged is not an array. For all its elements, without the tail, use "
-            "r.values[r.mask] (js.flatten it first if it is nested); for the sequences, to_list(r) "
-            "or to_padded(r); for a result for each, js.mean(r) and the like."
+            "A Ragged is not an array. For all its elements, without the tail, use r.ravel(); for "
+            "the sequences, js.to_list(r) or js.to_padded(r); for a function of each element, "
+            "r.map(f)."
         )
 
     __hash__ = None  # type: ignore[assignment]  # `object` declares a method.
-    __array_ufunc__ = None  # Makes NumPy arrays defer to the reflected operators.
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
     __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
@@ -420,9 +450,10 @@ def unpack_together(
     return values, levels
 
 
-def _operate(op: Any, *operands: Any) -> Ragged[Any]:
+def operate(op: Any, *operands: Any) -> Ragged[Any]:
+    """Applies an elementwise function to batches, and to operands without slots."""
     ragged = tuple(isinstance(x, Ragged) for x in operands)
     batches = [x for x in operands if isinstance(x, Ragged)]
     values, levels = unpack_together(batches, ["The operand", "the other"][: len(batches)])
     flat = [values.pop(0) if isinstance(x, Ragged) else x for x in operands]
-    return nest(operators.apply(op, flat, ragged, levels), levels)
+    return cast(Ragged[Any], nest_each(operators.apply(op, flat, ragged, levels), levels))

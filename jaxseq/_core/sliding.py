@@ -58,8 +58,11 @@ def per_window(kernel: Callable[..., Array]) -> Callable[..., Ragged[Any]]:
 
     def op(x: Array, levels: Levels, array: Array, window: Window, **static: Any) -> Ragged[Any]:
         checks.check_size(len(x) + abs(window.length_change), "The capacity with the padding")
-        checks.check_size(window.capacity(len(x), len(levels[-1]) - 1), "The number of windows")
-        compiled = same_offsets if window.keeps_lengths else new_offsets
-        return compiled(x, levels, array, window=window, static=tuple(static.items()))
+        slots = window.capacity(len(x), len(levels[-1]) - 1)
+        checks.check_size(slots, "The number of windows")
+        options = {"window": window, "static": tuple(static.items())}
+        if window.keeps_lengths:
+            return same_offsets(x, levels, array, **options)
+        return new_offsets(x, levels, array, slots=slots, **options)
 
     return op

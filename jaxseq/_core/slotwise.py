@@ -1,6 +1,8 @@
 """Slot-by-slot computation in which the tail cannot reach a result or a gradient."""
 
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,11 @@ from jax import Array, lax
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import unsqueeze_to, where_rows
-from jaxseq._base.jaxprs import callables, dataflow
+from jaxseq._base.jaxprs import callables, dataflow, resize
 from jaxseq._base.jaxprs.callables import TracedFunction
-from jaxseq._base.tracing.transforms import PyTree, jit
+from jaxseq._base.tracing.transforms import PyTree
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Offsets, Rows
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.offsets.tail import fill_tail, freeze_if_unused
@@ -50,7 +54,7 @@ def _refuse_mixing(program: TracedFunction, xs: Sequence[Array]) -> None:
     )
 
 
-@jit()
+@bucketing.jit()
 def _apply(program: TracedFunction, xs: Sequence[Array], levels: Levels) -> PyTree:
     if len(xs[0]) > 1:
         _refuse_mixing(program, xs)  # Here, so that it runs once for each distinct function.
@@ -70,7 +74,12 @@ def apply(fn: Callable[..., PyTree], xs: Sequence[Array], levels: Levels) -> PyT
             f"fn must return arrays with a row for each of the {len(xs[0])} slots, got {got}. "
             "To reduce sequences, use pool."
         )
-    return _apply(program, xs, levels)
+    slots = len(xs[0])
+    if bucketing.applies(program, Rows(xs), Offsets(levels)):
+        padded = resize.with_rows(program, xs, bucketing.bucket(slots))
+        if padded is not None:
+            return _apply(padded, Rows(xs), Offsets(levels), trim_to=(slots,))
+    return _apply.exact(program, xs, levels)
 
 
 def _broadcast(operand: Array, shape: tuple[int, ...]) -> Array:
@@ -80,11 +89,10 @@ def _broadcast(operand: Array, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(dtypes.widen(operand), shape).astype(operand.dtype)
 
 
-@jit("op", "ragged")
-def elementwise(
+@bucketing.jit("op", "ragged")
+def _elementwise(
     op: Callable[..., Array], ragged: tuple[bool, ...], operands: Sequence[Array], levels: Levels
-) -> Array:
-    """Applies an operator to operands that are `[N, ...]` where `ragged`, else one row."""
+) -> Any:
     pairs = list(zip(operands, ragged, strict=True))
     capacity = len(operands[ragged.index(True)])
     row = jnp.broadcast_shapes(*(x.shape[has_slots:] for x, has_slots in pairs))
@@ -93,18 +101,29 @@ def elementwise(
     def prepare(x: Array, has_slots: bool) -> Array:
         if has_slots:
             x = jnp.expand_dims(x, range(1, 2 + len(row) - x.ndim))
-        # Every operator is smooth where all its operands are 1.
+        # Selected here and in the result, so that no derivative in the tail reaches a gradient.
         x = _broadcast(x, (capacity, *row))
         return jnp.where(unsqueeze_to(used, x.ndim), x, lax.full_like(x, 1, shape=()))
 
-    return validity.mark_slots(where_rows(used, op(*(prepare(*pair) for pair in pairs))), levels)
+    result = op(*(prepare(*pair) for pair in pairs))
+    return validity.mark_slots(jax.tree.map(lambda y: where_rows(used, y), result), levels)
 
 
-@jit("ragged")
-def matmul(ragged: tuple[bool, ...], operands: Sequence[Array], levels: Levels) -> Array:
+@bucketing.jit("op", "ragged")
+def _matmul(op: Any, ragged: tuple[bool, ...], operands: Sequence[Array], levels: Levels) -> Array:
     """Multiplies matrices or vectors slot by slot."""
     used = offset_math.in_use(offset_math.innermost(levels), len(operands[ragged.index(True)]))
     pairs = zip(operands, ragged, strict=True)
     operands = [where_rows(used, x) if has_slots else x for x, has_slots in pairs]
     axes = [0 if has_slots else None for has_slots in ragged]
     return validity.mark_slots(where_rows(used, jax.vmap(jnp.matmul, axes)(*operands)), levels)
+
+
+def elementwise(
+    op: Callable[..., Any], ragged: tuple[bool, ...], operands: Sequence[Any], levels: Levels
+) -> Any:
+    """Applies an operator to operands that are `[N, ...]` where `ragged`, else one row."""
+    marked = [Rows(x) if has_slots else x for x, has_slots in zip(operands, ragged, strict=True)]
+    compiled = _matmul if op is operator.matmul else _elementwise
+    slots = len(operands[ragged.index(True)])
+    return compiled(op, ragged, marked, Offsets(levels), trim_to=(slots,))

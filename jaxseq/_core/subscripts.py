@@ -7,25 +7,26 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, host_arrays
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import host_indexing
+from jaxseq._core import bucketing, host_indexing
+from jaxseq._core.bucketing import Offsets, Rows, sizes_of
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.levels import as_mask
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import selection
-from jaxseq._kernels.rearrange.selection import Unpacked
 
+Unpacked = tuple[Array, Levels]
 _ALL = None, None, 1
-_by_mask = jit("level")(selection.by_mask)
-_by_slice = jit("bounds", "level")(selection.by_slice)
-_by_index = jit("level")(selection.by_index)
+_by_mask = bucketing.jit("level")(selection.by_mask)
+_by_slice = bucketing.jit("bounds", "level")(selection.by_slice)
+_by_index = bucketing.jit("level")(selection.by_index)
 
 
 def by_mask(values: Array, levels: Levels, keep: Array, mask_levels: Levels, name: str) -> Unpacked:
     """Filters the level that matches the mask, whose values are `keep`."""
     keep, levels, at = as_mask(len(values), levels, keep, mask_levels, name, "keep")
-    return _by_mask(values, levels, keep, at)
+    sizes = sizes_of(levels, len(values))
+    return _by_mask(Rows(values), Offsets(levels), Rows(keep), at, trim_to=sizes)
 
 
 def _is_integer(entry: Any) -> bool:
@@ -89,9 +90,11 @@ def _index_sequences(values: Array, levels: Levels, entry: Any) -> Unpacked:
 
 
 def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Unpacked:
+    sizes = sizes_of(levels, len(values))
     if isinstance(entry, slice):
-        bounds = _bounds(entry)
-        return (values, levels) if bounds == _ALL else _by_slice(values, levels, bounds, at)
+        if (bounds := _bounds(entry)) == _ALL:
+            return values, levels
+        return _by_slice(Rows(values), Offsets(levels), bounds, at, trim_to=sizes)
     if not _is_integer(entry):
         raise TypeError(
             f"A ragged axis is indexed by an int or a slice, got {checks.describe(entry)}. For "
@@ -101,10 +104,13 @@ def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Un
     if (host := checks.concrete(index)) is not None and lengths is not None and len(lengths):
         what = f"elements in sequence {lengths.argmin()}. A slice allows shorter ones"
         _check_index(int(host), lengths.min(), what)
-    return _by_index(values, levels, index, at)
+    # The level goes, and its sequences replace its slots.
+    return _by_index(
+        Rows(values), Offsets(levels), index, at, trim_to=sizes[: at + 1] + sizes[at + 2 :]
+    )
 
 
-@jit("entries")
+@bucketing.jit("entries")
 def _index_rows(values: Array, levels: Levels, entries: tuple[Any, ...]) -> Array:
     picked = values[:, *(slice(*x) if isinstance(x, tuple) else x for x in entries)]
     if not levels:
@@ -130,11 +136,9 @@ def _index_trailing_axes(values: Array, levels: Levels, entries: list[Any]) -> A
         return _check_index(int(entry), size, "features")
 
     static_entries = tuple(map(static, entries))
-    return (
-        values
-        if all(x == _ALL for x in static_entries)
-        else _index_rows(values, levels, static_entries)
-    )
+    if all(x == _ALL for x in static_entries):
+        return values
+    return _index_rows(Rows(values), Offsets(levels), static_entries, trim_to=(len(values),))
 
 
 def _expand_index(index: Any, ndim: int) -> list[Any]:
@@ -160,7 +164,11 @@ def _index_single(values: Array, levels: Levels, entries: list[Any]) -> Unpacked
             _check_index(int(entry), size, "elements")
         elif not isinstance(entry, slice):
             raise TypeError(f"After r[i, ...] come static ints and slices, got {entry!r}.")
-    return values if is_full else values[tuple(entries)], ()
+    if is_full:
+        return values, ()
+    if isinstance(values, jax.core.Tracer):
+        return values[tuple(entries)], ()
+    return coerce.on_device(np.array(np.asarray(values)[tuple(entries)])), ()
 
 
 def apply(values: Array, levels: Levels, index: Any) -> Unpacked:

@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Rows
 from jaxseq._core.concrete import host_lengths, host_values, is_empty
 from jaxseq._core.levels import common_levels
 from jaxseq._core.ragged import Ragged, unpack, unpack_together
@@ -73,7 +75,9 @@ def in_common_dtype(xs: Sequence[Array], levels: Sequence[Levels], names: Sequen
     for name, host in known.items():
         narrowing.cast_exactly(host, common, name)
         narrowing.check_rounding([host], common, name)
-    return [x.astype(common) for x in xs]
+    # A small batch is cast on the host, where a new size compiles nothing.
+    with np.errstate(all="ignore"):  # The tail may hold anything.
+        return [(np.asarray(x) if bucketing.applies(Rows(x)) else x).astype(common) for x in xs]
 
 
 def refuse_nested(levels: Levels, name: str, op: str) -> None:
@@ -115,3 +119,16 @@ def counts_per_sequence(x: Any, levels: Levels, name: str) -> tuple[Array, Level
     if host is not None:
         checks.check_counts(host, name)
     return counts, levels
+
+
+def axis_of_values(axis: Any, values: Array, levels: Levels, name: str) -> int:
+    """Turns an axis of `r.shape` into one of the flat values, where 0 is within each sequence."""
+    if axis is None:
+        return 0
+    number = checks.as_axis(axis, len(levels) + values.ndim, name) - len(levels)
+    if number < 0:
+        raise ValueError(
+            f"axis {axis} of {name} runs across sequences, and a Ragged takes no axis before "
+            f"{len(levels)}, which is within each. Use that, or to_padded."
+        )
+    return number

@@ -212,7 +212,7 @@ TYPE_ERRORS = [
     (lambda: js.Ragged(X, [0.0, 2.0]), "offsets must hold integers"),
     (lambda: js.Ragged(["a"], [0, 1]), "values must hold booleans or numbers"),
     (in_jit(lambda r: r[np.array([0])], R), "Use take"),
-    (lambda: np.mean(R), "without the tail, use r.values[r.mask]"),
+    (lambda: np.asarray(R), "without the tail, use r.ravel()"),
     (lambda: R + "a", "unsupported operand"),
     (in_jit(lambda r: r[0], R), "Indexing needs concrete offsets"),
     (in_jit(js.to_list, R), "to_list runs on the host"),

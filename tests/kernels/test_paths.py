@@ -189,7 +189,7 @@ def test_one_hot_row_or_sequence_does_not_drift(value):
 @on_every_platform
 def test_ids_of_any_number_of_sequences(count):
     lengths = skewed(count, 3000)
-    ids = js.from_lengths(np.zeros(3005), lengths).segment_ids
+    ids = jax.jit(lambda r: r.segment_ids)(js.from_lengths(np.zeros(3005), lengths))
     assert_close(ids, np.arange(count + 1).repeat([*lengths, 5]))
 
 
@@ -198,7 +198,7 @@ def test_broadcast_keeps_every_bit():
         awkward_values(300, jnp.dtype("float32")),
         js.from_lengths(np.zeros(900), skewed(300, 900)),
     )
-    assert np.asarray(js.broadcast(x, r).values).tobytes() == x.repeat(r.lengths).tobytes()
+    assert np.asarray(jax.jit(js.broadcast)(x, r).values).tobytes() == x.repeat(r.lengths).tobytes()
 
 
 def test_the_gradient_of_a_long_product():

@@ -130,7 +130,7 @@ def test_shape_and_tolist():
         (lambda: R[:, ::0], ValueError, "must not be zero"),
         (lambda: R[:, 0.5:], TypeError, "must be an int"),
         (lambda: R[:, [0, 1]], TypeError, "take_along"),
-        (lambda: R[R], TypeError, "take_along"),
+        (lambda: R[R * 0.5], TypeError, "bool"),
         (lambda: R[None], TypeError, "indexed by an int"),
         (lambda: R[True], TypeError, "indexed by an int"),
         (lambda: jax.jit(lambda n: R[:, n:])(1), TypeError, "must be static"),

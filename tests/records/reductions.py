@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import EMPTY, as_int32, pooled
+from tests.records.helpers import EMPTY, as_int32, features, matrix, pooled
 from tests.records.record import Large, Record, Small, weight
 from tests.records.shapes import FLAGS, SCALARS, WIDE, half
 
@@ -111,6 +111,12 @@ RECORDS = [
     Record(
         "logsumexp",
         Small(js.logsumexp, pooled(np.logaddexp.reduce), jnp.mean, EMPTY),
+        Small(
+            lambda r: js.logsumexp(features(r), axis=-1),
+            lambda s: np.logaddexp.reduce(matrix(s), -1),
+            jnp.mean,
+            label="of features",
+        ),
         Large(js.logsumexp, SCALARS),
         atomics="result",
     ),

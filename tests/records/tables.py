@@ -9,8 +9,8 @@ import optax
 
 import jaxseq as js
 from tests.records.helpers import DENSE, FLAT, T, column, matrix, on_padded, pad, pooled, positions
-from tests.records.record import ROW, Large, Record, Small, per_sequence, weight
-from tests.records.shapes import IDS, ROWS, TABLE, B, N, array, batch, half, ints
+from tests.records.record import ROW, Large, Record, Small, per_sequence, per_slot, weight
+from tests.records.shapes import IDS, NARROW, ROWS, TABLE, B, N, array, batch, half, ints
 
 
 def bag(mode):
@@ -68,6 +68,27 @@ def reference_stepped(s, state, grads, rate):
 ADAM, LARGE_TABLE = optax.adam(0.01), array(2_000_000, 32)
 
 
+def neighbors(r):
+    """Two indices for each slot, of which the first slot's -1 is out of range."""
+    own = positions(r).flat_values
+    return r.with_flat_values(jnp.stack([own - 1, own // 2], 1))
+
+
+def spread_within(mode):
+    """Slot t writes to slot t // 2 + 1, which for a lone element lies in the next sequence."""
+
+    def reference(s, dst):
+        out, combine = dst.copy(), {"set": lambda a, b: b, "add": np.add, "max": np.maximum}[mode]
+        for t in range(len(s) if len(s) > 1 else 0):
+            out[t // 2 + 1] = combine(out[t // 2 + 1], s[t])
+        return out
+
+    def run(r, dst):
+        return js.spread(dst, r, positions(r) // 2 + 1, mode=mode, drop=True)
+
+    return Small(run, reference, takes={"dst": per_slot(ROW)}, label=f"{mode} within")
+
+
 def large_spreads():
     many, few = (TABLE, ROWS), (array(10**7, 64), array(B, 64))
     for label, (dst, src) in {
@@ -116,6 +137,13 @@ RECORDS = [
     Record(
         "gather",
         Small(
+            lambda r, fill: js.gather(r, neighbors(r), fill=fill),
+            lambda s, fill: np.stack([pad(s, 1, 0, fill)[: len(s)], s[np.arange(len(s)) // 2]], 1),
+            label="within",
+            takes={"fill": weight()},
+        ),
+        Large(js.gather, NARROW, IDS, label="within"),
+        Small(
             lambda r: js.gather(r.flat_values, r.with_flat_values(np.arange(len(r.flat_values)))),
             lambda s: s,
             label="ragged",
@@ -131,7 +159,13 @@ RECORDS = [
         exact=True,
         atomics="gradient",
     ),
-    Record("spread", *map(spread, ["set", "add", "max"]), *large_spreads()),
+    Record(
+        "spread",
+        *map(spread, ["set", "add", "max"]),
+        *map(spread_within, ["set", "add", "max"]),
+        Large(partial(js.spread, mode="add"), NARROW, NARROW, IDS, label="within", atomics=True),
+        *large_spreads(),
+    ),
     Record(
         "scatter_add",
         Small(

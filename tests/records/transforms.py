@@ -35,6 +35,11 @@ def reference_strided_conv(s, kernel):
     return (wide[:-2] * kernel[0] + wide[2:] * kernel[1])[::2][: 9 * len(s)]
 
 
+def with_zero(r):
+    """Adds a feature, so that a softmax over one is not constant."""
+    return r.with_flat_values(jnp.pad(matrix(r.flat_values), [(0, 0), (0, 1)]))
+
+
 RECORDS = [
     Record(
         "map",
@@ -67,6 +72,12 @@ RECORDS = [
     Record(
         "softmax",
         Small(js.softmax, lambda s: np.exp(log_softmax(s)), jnp.mean, basic=True),
+        Small(
+            lambda r: js.softmax(with_zero(r), axis=-1),
+            lambda s: np.exp(log_softmax(np.pad(matrix(s), [(0, 0), (0, 1)]).T)).T,
+            jnp.mean,
+            label="of features",
+        ),
         Large(js.softmax, SCALARS),
         Large(js.softmax, half(NARROW), label="bf16"),
         atomics="result",

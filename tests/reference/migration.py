@@ -5,7 +5,14 @@ from pathlib import Path
 
 PAGE = (Path(__file__).parents[2] / "docs/migration.md").read_text()
 STORED = Path(__file__).parent / "migration.json"
-COMPARED = ["Awkward", "PyTorch Geometric and torch_scatter", "TorchRec"]
+COMPARED = [
+    "Awkward",
+    "pandas",
+    "polars",
+    "jraph",
+    "PyTorch Geometric and torch_scatter",
+    "TorchRec",
+]
 
 
 def names():
@@ -24,4 +31,6 @@ def rows(section):
 def as_lists(x):
     if hasattr(x, "to_padded_dense"):
         x = x.to_dense()
+    if type(x).__module__.startswith("polars"):
+        return x.to_list()
     return list(map(as_lists, x)) if isinstance(x, list | tuple) else x.tolist()

@@ -5,15 +5,16 @@ from typing import Any
 from jax import Array, lax
 
 from jaxseq._base import checks, dtypes
-from jaxseq._base.tracing.transforms import jit, with_auto_sharding
-from jaxseq._core import pairing, unpacking
+from jaxseq._base.tracing.transforms import with_auto_sharding
+from jaxseq._core import bucketing, pairing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._core.results import TopK
 from jaxseq._kernels.blockwise.knn import nearest
 from jaxseq._kernels.offsets import validity
 
 
-@jit("k", "dot", "exclude_self", "precision")
+@bucketing.jit("k", "dot", "exclude_self", "precision")
 def _knn(
     q: Array, points: Array, offsets: tuple[Array, Array], result_offsets: Array, **options: Any
 ) -> TopK[Array]:
@@ -49,7 +50,7 @@ def knn(
     Returns:
         Values and indices within the sequence, both `[Nq, k]` with the offsets of `q`. Where
         points run out, the index is -1 and the value inf, or -inf for `"dot"`. Values have a
-        gradient.
+        gradient. `gather(points, indices, fill=0)` reads the neighbors' rows.
 
     Example:
         >>> r = js.from_list([[[0.0], [1.0], [3.0]], [[5.0]]])
@@ -70,10 +71,11 @@ def knn(
             f"{queries.shape} and {others.shape}."
         )
     values, indices = _knn(
-        queries,
-        others,
-        (left, right),
-        offsets,
+        Rows(queries),
+        Rows(others),
+        Offsets((left, right)),
+        Offsets(offsets),
+        trim_to=(len(queries),),
         k=checks.as_size(k, "k"),
         dot=checks.as_choice(metric, "metric", ("euclidean", "dot")) == "dot",
         exclude_self=bool(exclude_self),

@@ -9,6 +9,7 @@ from jaxseq._base import coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import with_auto_sharding
 from jaxseq._core import nesting, unpacking
+from jaxseq._core.bucketing import Rows
 from jaxseq._core.ragged import Ragged, unpack_together
 from jaxseq._kernels.blockwise.products import product
 
@@ -52,7 +53,7 @@ def matmul(r: Ragged, w: Values, *, precision: lax.PrecisionLike = None) -> Ragg
             f"matmul needs values [N, D] and w [B, D, F], with a matrix for each of the {len(r)} "
             f"sequences; got {values.shape} and {w.shape}. For one shared matrix use r @ w."
         )
-    return _matmul(values, (offsets,), w, precision=precision)
+    return _matmul(values, (offsets,), Rows(w), precision=precision)
 
 
 def gram(a: Ragged, b: Ragged | None = None, *, precision: lax.PrecisionLike = None) -> Array:
@@ -76,5 +77,5 @@ def gram(a: Ragged, b: Ragged | None = None, *, precision: lax.PrecisionLike = N
         if values.ndim != 2:
             raise ValueError(f"{name} must have values [N, features], got shape {values.shape}.")
     (left, right), levels = unpack_together(batches, "ab")
-    result: Array = _gram(left, levels, right, precision=precision)
+    result: Array = _gram(left, levels, Rows(right), precision=precision)
     return result

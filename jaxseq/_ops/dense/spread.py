@@ -1,4 +1,4 @@
-"""Reading and writing slices by index, along any axis."""
+"""Reading and writing slices by index: along any axis of an array, or within each sequence."""
 
 import functools
 import math
@@ -14,11 +14,13 @@ from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, iota, where_rows
 from jaxseq._base.tracing.transforms import check_replicated, jit
-from jaxseq._core import nesting, unpacking
-from jaxseq._core.concrete import host_values
-from jaxseq._core.ragged import Ragged, V, unpack
+from jaxseq._core import bucketing, local_indices, nesting, pairing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows, sizes_of
+from jaxseq._core.concrete import host_values, is_empty
+from jaxseq._core.ragged import Ragged, V, nest_result, unpack, unpack_together
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._kernels.offsets import offset_math
+from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.scatter import gather_scatter
 
 _WRITES: dict[str, Callable[[Array, Array, Array], Array]] = {
@@ -74,6 +76,40 @@ def _gather_slots(
     return offset_math.mask_tail(rows, offsets)
 
 
+def _refuse_options(op: str, **is_set: bool) -> None:
+    for name in (name for name in is_set if is_set[name]):
+        raise ValueError(f"{op} indexes a Ragged within each sequence, and takes no {name} there.")
+
+
+@bucketing.jit()
+def _gather_within(
+    x: Array, levels: Levels, index: Array, index_levels: Levels, fill: Array
+) -> Ragged[Any]:
+    source = local_indices.to_slots(index, index_levels, levels, len(x))
+    rows = where_rows(source >= 0, gather_scatter.gather(x, source, fill))
+    return nest_result(rows, local_indices.inherit(index_levels, len(index), levels, len(x)))
+
+
+def _gather_batch(r: Ragged[Any], index: Any, fill: Any) -> Ragged[Any]:
+    values, levels = unpack(r, "x")
+    if not isinstance(index, Ragged):
+        raise TypeError(
+            f"A Ragged x needs a Ragged index, got {checks.describe(index)}. For one position in "
+            "each sequence use take_along, for whole sequences take, and for slots x.values."
+        )
+    index, index_levels = local_indices.unpack_index(index, "index", levels, "x")
+    checks.check_size(index.size, "index.size")
+    if fill is None:
+        local_indices.check_range(index, index_levels, levels, "index", "Pass fill= to allow that.")
+    fill = coerce.as_fill(
+        dtypes.missing(values.dtype) if fill is None else fill, values.dtype, "fill"
+    )
+    batches = Rows(values), Offsets(levels), Rows(index), Offsets(index_levels)
+    return _gather_within(*batches, fill, trim_to=sizes_of(index_levels, len(index)))
+
+
+@overload
+def gather(x: Ragged[V], index: Ragged[V], *, fill: Values | None = None) -> Ragged[V]: ...
 @overload
 def gather(
     x: Values,
@@ -95,7 +131,7 @@ def gather(
     axis_name: Hashable = None,
 ) -> Array: ...
 def gather(
-    x: Values,
+    x: Values | Ragged[Any],
     index: Values | Ragged[Any],
     *,
     axis: int = 0,
@@ -106,7 +142,8 @@ def gather(
     """Reads `run` consecutive slices of `x` at each index. The transpose of an adding `spread`.
 
     Args:
-        x: Any array.
+        x: Any array. Or a `Ragged`, whose sequence `i` is indexed by sequence `i` of `index`: each
+            index then counts within its own sequence, and reads a whole row.
         index: Integers of any shape, or a `Ragged` of them. Negative ones do not wrap.
         axis: The axis of `x` to index; 0 for a `Ragged` index.
         run: How many consecutive slices each index reads.
@@ -123,7 +160,12 @@ def gather(
         Array([12, 13, 10, 11, 13, -1], dtype=int32)
         >>> js.gather(jnp.array([10, 11, 12, 13]), js.from_list([[3, 0], [1]]))
         Ragged([[13, 10], [11]], dtype=int32, capacity=3)
+        >>> js.gather(js.from_list([[10, 11], [12]]), js.from_list([[1, -1], [0]]), fill=0)
+        Ragged([[11, 0], [12]], dtype=int32, capacity=3)
     """
+    if isinstance(x, Ragged):
+        _refuse_options("gather", axis=axis != 0, run=run != 1, axis_name=axis_name is not None)
+        return _gather_batch(x, index, fill)
     x = coerce.as_array(x, "x")
     axis, run = checks.as_axis(axis, x.ndim, "x"), checks.as_size(run, "run", minimum=1)
     ids: Any
@@ -170,6 +212,49 @@ def _spread(
     return _on_axis(axis, move, dst, src)
 
 
+@bucketing.jit("mode")
+def _spread_within(
+    dst: Array, levels: Levels, src: Array, index: Array, index_levels: Levels, mode: str
+) -> Ragged[Any]:
+    targets = local_indices.to_slots(index, index_levels, levels, len(dst)).reshape(-1)
+    dst = offset_math.mask_tail(dst, offset_math.innermost(levels))
+    result = _WRITES[mode](dst, targets, src.reshape(len(targets), *dst.shape[1:]))
+    return nest_result(result, local_indices.inherit(levels, len(dst), index_levels, len(index)))
+
+
+def _spread_batch(dst: Any, src: Any, dst_index: Any, mode: str, drop: bool) -> Ragged[Any]:
+    for x, name in [(dst, "dst"), (src, "src"), (dst_index, "dst_index")]:
+        if not isinstance(x, Ragged):
+            raise TypeError(
+                f"dst, src and dst_index must be three arrays or three batches, but {name} is "
+                f"{checks.describe(x)}. Build it with with_values, or pass the others' .values."
+            )
+    values, own_levels = unpack(dst, "dst")
+    (rows, index), index_levels = unpack_together([src, dst_index], ["src", "dst_index"])
+    index = unpacking.as_index_values(index, index_levels, "dst_index")
+    levels = pairing.paired_levels(own_levels, index_levels, "dst", "dst_index")
+    if is_empty(rows, index_levels):  # Empty lists have no dtype or features.
+        rows = coerce.as_array(np.zeros((*index.shape, *values.shape[1:]), values.dtype), "src")
+    checks.check_same_dtype(values, "dst", rows, "src")
+    checks.check_size(index.size, "dst_index.size")
+    if mode in ("max", "min"):
+        checks.check_real(values.dtype, "dst")
+    if rows.shape != (expected := (*index.shape, *values.shape[1:])):
+        raise ValueError(
+            f"src must have values {expected}, with a row of dst for each index, got {rows.shape}."
+        )
+    if not drop:
+        fix = "Pass drop=True to allow that."
+        local_indices.check_range(index, index_levels, levels, "dst_index", fix)
+    marked = Rows(values), Offsets(levels), Rows(rows), Rows(index), Offsets(index_levels)
+    return _spread_within(*marked, mode, trim_to=sizes_of(levels, len(values)))
+
+
+@overload
+def spread(
+    dst: Ragged[V], src: Ragged[V], dst_index: Ragged[V], *, mode: str = "set", drop: bool = False
+) -> Ragged[V]: ...
+@overload
 def spread(
     dst: Values,
     src: Values,
@@ -180,10 +265,24 @@ def spread(
     run: int = 1,
     mode: str = "set",
     drop: bool = False,
-) -> Array:
+) -> Array: ...
+def spread(
+    dst: Values | Ragged[Any],
+    src: Values | Ragged[Any],
+    dst_index: Values | Ragged[Any],
+    src_index: Values | None = None,
+    *,
+    axis: int = 0,
+    run: int = 1,
+    mode: str = "set",
+    drop: bool = False,
+) -> Array | Ragged[Any]:
     """Scatters slices of `src` into `dst`, by setting, adding, or taking the maximum or minimum.
 
     `dst[dst_index[i] + c] (op)= src[src_index[i] + c]` along `axis`, for each `c < run`.
+
+    `dst`, `src` and `dst_index` may also be three batches, the last two with equal offsets. Each
+    index then counts within its own sequence of `dst`, and only `mode` and `drop` apply.
 
     Args:
         dst: The array to update.
@@ -202,11 +301,17 @@ def spread(
     Example:
         >>> js.spread(jnp.zeros(4, int), jnp.array([1, 2, 3]), [0, 2, 0], mode="add")
         Array([4, 0, 2, 0], dtype=int32)
+        >>> nodes, receivers = js.from_list([[0, 0], [0]]), js.from_list([[1, 1], [0]])
+        >>> js.spread(nodes, js.from_list([[1, 2], [3]]), receivers, mode="add")
+        Ragged([[0, 3], [3]], dtype=int32, capacity=3)
     """
+    mode = checks.as_choice(mode, "mode", list(_WRITES))
+    if any(isinstance(x, Ragged) for x in (dst, src, dst_index)):
+        _refuse_options("spread", src_index=src_index is not None, axis=axis != 0, run=run != 1)
+        return _spread_batch(dst, src, dst_index, mode, drop)
     dst, src = coerce.as_array(dst, "dst"), coerce.as_array(src, "src")
     targets = coerce.as_indices(dst_index, "dst_index")
     axis, run = checks.as_axis(axis, dst.ndim, "dst"), checks.as_size(run, "run", minimum=1)
-    mode = checks.as_choice(mode, "mode", list(_WRITES))
     checks.check_same_dtype(dst, "dst", src, "src")
     checks.check_size(targets.size * run, "dst_index.size * run")
     if mode in ("max", "min"):

@@ -8,6 +8,7 @@ from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import batched_like, in_range, where_rows
 from jaxseq._core import nesting, unpacking
+from jaxseq._core.bucketing import Rows
 from jaxseq._core.concrete import host_values
 from jaxseq._core.ragged import Ragged, V, unpack_together
 from jaxseq._kernels.embedding import bag
@@ -94,4 +95,4 @@ def embedding_bag(
         host = host if padding is None else host[host != padding]
         checks.check_range(host, len(table), "ids", "Mark ids to ignore with padding_idx=.")
     factor = factors[0] if factors else None
-    return cast(V, _embedding_bag(index, levels, table, factor, mode=mode, padding=padding))
+    return cast(V, _embedding_bag(index, levels, table, Rows(factor), mode=mode, padding=padding))

@@ -7,9 +7,11 @@ import jax
 from jax import Array
 
 from jaxseq._base import coerce, host_arrays
+from jaxseq._base.indexing import row_count
 from jaxseq._base.jaxprs import callables
-from jaxseq._base.tracing.transforms import PyTree, Tree, jit
-from jaxseq._core import unpacking
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._core import bucketing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows
 from jaxseq._core.ragged import Ragged, nest_each
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.recurrence import derivatives
@@ -17,10 +19,10 @@ from jaxseq._kernels.recurrence.cells import trace_cell
 from jaxseq._kernels.recurrence.loop import Cell
 
 
-@jit("reverse")
+@bucketing.jit("reverse")
 def _scan(cell: callables.TracedFunction, init: Any, xs: Any, offsets: Array, reverse: bool) -> Any:
     final, ys = derivatives.run(cell, init, xs, offsets, reverse)
-    return final, validity.mark_slots(ys, [offsets])
+    return [final, validity.mark_slots(ys, [offsets])]
 
 
 @overload
@@ -70,5 +72,9 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
     host_arrays.leaf_types(init, "init")
     init = jax.tree.map_with_path(as_carry, init)
     callables.initialize(f, init, values)
-    final, ys = _scan(*trace_cell(f, init, values, offsets), offsets, bool(reverse))
+    cell, init, values = trace_cell(f, init, values, offsets)
+    sizes = [(batch,), (row_count(values),)]
+    final, ys = _scan(
+        cell, Rows(init), Rows(values), Offsets(offsets), bool(reverse), trim_to=sizes
+    )
     return final, nest_each(ys, levels)

@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import any_true, reduce_pairwise, where_rows
-from jaxseq._base.tracing.transforms import jit
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Offsets, Rows
 from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
@@ -27,7 +28,7 @@ def _is_close(a: Array, b: Array, rtol: Any, atol: Any, equal_nan: bool) -> Arra
     return close
 
 
-@jit("equal_nan")
+@bucketing.jit("equal_nan")
 def _allclose(
     a: Array, levels: Levels, b: Array, other_levels: Levels, rtol: Any, atol: Any, equal_nan: bool
 ) -> Array:
@@ -66,4 +67,5 @@ def allclose(
     other, other_levels = unpack(b, "b")
     if a.shape != b.shape:
         return jnp.asarray(False)
-    return _allclose(own, levels, other, other_levels, rtol, atol, bool(equal_nan))
+    batches = Rows(own), Offsets(levels), Rows(other), Offsets(other_levels)
+    return _allclose(*batches, rtol, atol, bool(equal_nan), trim_to=())

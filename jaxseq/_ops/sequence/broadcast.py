@@ -7,6 +7,7 @@ from jax import Array
 from jaxseq._base import coerce
 from jaxseq._base.coerce import Values
 from jaxseq._core import nesting, unpacking
+from jaxseq._core.bucketing import Size
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels.segment import segment_reduce
 
@@ -35,4 +36,4 @@ def broadcast(x: Values | Ragged[Any], like: Ragged[V]) -> Ragged[V]:
         raise ValueError(
             f"x must have one row for each of the {batch} sequences, got shape {source.shape}."
         )
-    return _broadcast(source, levels, capacity=len(values))
+    return _broadcast(source, levels, capacity=Size(len(values)))

@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxseq._base import checks
 from jaxseq._base.indexing import iota, take_rows, where_rows
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import pairing
+from jaxseq._core import bucketing, pairing
+from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged, V, nest_result, unpack
 from jaxseq._kernels.offsets import offset_math, validity
@@ -19,7 +19,7 @@ from jaxseq._kernels.scatter.gather_scatter import gather
 from jaxseq._kernels.segment import segment_reduce
 
 
-@jit("capacity")
+@bucketing.jit("capacity")
 def _cartesian(a: Array, levels: Levels, b: Array, b_levels: Levels, capacity: int) -> Any:
     a_offsets, b_offsets = offset_math.innermost(levels), offset_math.innermost(b_levels)
     rows = offset_math.lengths(a_offsets)
@@ -63,5 +63,8 @@ def cartesian(
     rows, columns = host_lengths(levels), host_lengths(b_levels)
     needed = None if rows is None or columns is None else int(rows.astype(np.int64) @ columns)
     size = checks.resolve_size(needed, capacity, "capacity")
-    pairs: tuple[Ragged[V], Ragged[V]] = _cartesian(left, levels, right, b_levels, size)
+    batches = Rows(left), Offsets(levels), Rows(right), Offsets(b_levels)
+    pairs: tuple[Ragged[V], Ragged[V]] = _cartesian(
+        *batches, Size(size), trim_to=sizes_of(levels, size)
+    )
     return pairs

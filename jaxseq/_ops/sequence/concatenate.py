@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxseq._base import checks
 from jaxseq._base.indexing import iota, reduce_pairwise
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import unpacking
+from jaxseq._core import bucketing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
 from jaxseq._core.concrete import slots_in_use
 from jaxseq._core.levels import common_levels
 from jaxseq._core.ragged import Ragged, V, nest_result, unpack
@@ -22,20 +23,30 @@ def _any_invalid(xs: Sequence[Array], levels: Sequence[Levels]) -> Array:
     return ~reduce_pairwise(jnp.logical_and, list(map(validity.all_valid, levels, map(len, xs))))
 
 
-@jit("totals")
-def _append(xs: Sequence[Array], levels: Sequence[Levels], totals: tuple[int, ...]) -> Ragged[Any]:
+@bucketing.jit("totals")
+def _append(
+    xs: Sequence[Array], levels: Sequence[Levels], counts: Array | None, totals: tuple[int, ...]
+) -> Ragged[Any]:
+    """If the batches are padded, `counts` says how many real sequences each has."""
     sizes = list(zip(*map(offset_math.capacities, levels, map(len, xs)), strict=True))
     joined = []
     for pieces in map(ranges.in_joined_buffer, zip(*levels, strict=True), sizes):
         starts, lengths = map(jnp.concatenate, zip(*pieces, strict=True))
         joined.append((starts, lengths))
-    index, bad_batch = iota(len(joined[0][0])), _any_invalid(xs, levels)
+    if counts is None:
+        index = iota(len(joined[0][0]))
+    else:
+        firsts = np.cumsum([0, *(len(offsets[0]) - 1 for offsets in levels[:-1])], dtype=np.int32)
+        index = ranges.source_slots(
+            jnp.asarray(firsts), offset_math.prefix_sums(counts), len(joined[0][0])
+        )
+    bad_batch = _any_invalid(xs, levels)
     return nest_result(
         *ranges.select(jnp.concatenate(xs), joined, index, totals, bad_batch, repeats=1)
     )
 
 
-@jit("capacity")
+@bucketing.jit("capacity")
 def _interleave(
     xs: Sequence[Array], levels: Sequence[Levels], outer: Levels, capacity: int
 ) -> Ragged[Any]:
@@ -103,7 +114,12 @@ def concatenate(
     checks.check_size(sum(map(len, xs)), "The sum of the capacities")
     xs = unpacking.in_common_dtype(xs, levels, [f"rs[{i}]" for i in range(len(xs))])
     if axis == 0:
-        return _append(xs, levels, _sizes(xs, levels, checks.per_level(capacity, len(levels[0]))))
+        sizes = _sizes(xs, levels, checks.per_level(capacity, len(levels[0])))
+        is_padded = bucketing.applies(Rows(xs), Offsets(levels), Size(sizes))
+        counts = np.array(list(map(len, rs)), np.int32) if is_padded else None
+        return _append(
+            Rows(xs), Offsets(levels), counts, Size(sizes), trim_to=(sum(map(len, rs)), *sizes)
+        )
     if isinstance(capacity, list | tuple):
         *kept, capacity = checks.per_level(capacity, len(levels[0]))
         if any(
@@ -113,4 +129,6 @@ def concatenate(
             raise ValueError(
                 f"axis=1 keeps the outer capacities, got {kept}. Use resize for those."
             )
-    return _interleave(xs, levels, outer, *_sizes(xs, levels, [capacity]))
+    (size,) = _sizes(xs, levels, [capacity])
+    sizes = sizes_of(levels[0], size)
+    return _interleave(Rows(xs), Offsets(levels), Offsets(outer), Size(size), trim_to=sizes)

@@ -15,6 +15,8 @@ from jaxseq._base.coerce import Values
 from jaxseq._base.host_arrays import leaf_types
 from jaxseq._base.indexing import any_true, in_range, put_rows, where_rows
 from jaxseq._base.tracing.transforms import PyTree, jit
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
 from jaxseq._core.ragged import Ragged, V, as_values, nest_result, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
@@ -119,7 +121,7 @@ def from_segment_ids(
     return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
 
 
-@jit("batch", "drop")
+@bucketing.jit("batch", "drop")
 def _group_by(
     leaves: list[tuple[Array, Levels]], keys: Array, batch: int, drop: bool
 ) -> list[Ragged[Any]]:
@@ -192,4 +194,9 @@ def group_by(values: PyTree, keys: Values, num_sequences: int, *, drop: bool = F
     for leaf in given or [values]:
         slots, ids, batch = _check_ids(leaf, ids, "keys", num_sequences, drop)
         leaves.append(unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ()))
-    return jax.tree.unflatten(structure, _group_by(leaves, ids, batch, bool(drop)))
+    marked = [(Rows(x), Offsets(levels)) for x, levels in leaves]
+    sizes = [(batch, *sizes_of(levels, len(x))) for x, levels in leaves]
+    if (host := checks.concrete(ids)) is not None:  # Checked above, against the true B.
+        ids, drop = coerce.as_indices(np.where(host < batch, host, -1), "keys"), True
+    groups = _group_by(marked, Rows(ids, fill=-1), Size(batch), bool(drop), trim_to=sizes)
+    return jax.tree.unflatten(structure, groups)

@@ -9,7 +9,8 @@ from jax import Array
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows
-from jaxseq._base.tracing.transforms import jit
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.levels import as_mask
 from jaxseq._core.ragged import Ragged, V, nest, nest_result, unpack
@@ -19,7 +20,7 @@ from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 
 
-@jit("level", "capacity")
+@bucketing.jit("level", "capacity")
 def _split(x: Array, levels: Levels, starts: Array, level: int, capacity: int) -> Ragged[Any]:
     offsets, slots = offset_math.innermost(levels[: level + 1]), len(starts)
     is_start = materialize(starts) | (offset_math.start_flags(offsets, slots, False) > 0)
@@ -60,10 +61,14 @@ def split(
     size = checks.resolve_size(
         needed, len(flags) if capacity is None else capacity, "capacity", "subsequences"
     )
-    return _split(values, levels, flags, level, size)
+    sizes = list(sizes_of(levels, len(values)))
+    sizes.insert(level + 1, size)
+    return _split(
+        Rows(values), Offsets(levels), Rows(flags), level, Size(size), trim_to=tuple(sizes)
+    )
 
 
-@jit()
+@bucketing.jit()
 def _flatten(x: Array, levels: Levels) -> Ragged[Any]:
     outer, inner, *rest = levels
     pieces, capacity = offset_math.capacities(levels, len(x))[:2]
@@ -88,4 +93,5 @@ def flatten(r: Ragged[Ragged[V]]) -> Ragged[V]:
         raise ValueError(
             "flatten merges two levels, but r has one. Its flat array is r.values, with the tail."
         )
-    return _flatten(values, levels)
+    batch, _, *capacities = sizes_of(levels, len(values))
+    return _flatten(Rows(values), Offsets(levels), trim_to=(batch, *capacities))

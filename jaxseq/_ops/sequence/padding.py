@@ -7,9 +7,9 @@ from jax import Array, lax
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import from_blocks, in_range, iota, where_rows
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import unpacking
+from jaxseq._base.indexing import from_blocks, in_range, iota, row_size, where_rows
+from jaxseq._core import bucketing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows, Size
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged, nest_result
 from jaxseq._kernels.barrier import materialize
@@ -18,13 +18,18 @@ from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
 
 
+def _as_width(width: int, others: int) -> Size | int:
+    """Marks a padded length for bucketing, unless the result would then be large."""
+    return Size(width) if 16 * width * others <= bucketing.MAX_ELEMENTS else width
+
+
 def _as_padded(x: Values) -> Array:
     if isinstance(x, jax.Array | np.ndarray) and x.ndim > 1:
         checks.check_size(x.shape[0] * x.shape[1], "B * T")
     return coerce.as_array(x, "x")
 
 
-@jit("capacity")
+@bucketing.jit("capacity")
 def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
     batch, width = x.shape[:2]
     prefixes = iota(batch) * width, jnp.where(lengths > width, -1, lengths)
@@ -57,10 +62,10 @@ def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> R
     size = checks.resolve_size(
         needed, len(x) * x.shape[1] if capacity is None else capacity, "capacity"
     )
-    return _from_padded(x, counts, size)
+    return _from_padded(Rows(x, axes=2), Rows(counts), Size(size), trim_to=(len(x), size))
 
 
-@jit("capacity")
+@bucketing.jit("capacity")
 def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
     batch, width = mask.shape
     mask = materialize(mask)
@@ -93,14 +98,11 @@ def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged
             f"mask must hold only 0 and 1, got {not_binary[0]}. Compare it, as in mask != 0."
         )
     needed = None if host is None else int(np.count_nonzero(host))
-    return _from_mask(
-        x,
-        mask,
-        checks.resolve_size(needed, mask.size if capacity is None else capacity, "capacity"),
-    )
+    size = checks.resolve_size(needed, mask.size if capacity is None else capacity, "capacity")
+    return _from_mask(Rows(x, axes=2), Rows(mask, axes=2), Size(size), trim_to=(len(x), size))
 
 
-@jit("length", "truncate", "left")
+@bucketing.jit("length", "truncate", "left")
 def _to_padded(
     x: Array, offsets: Array, fill: Array, length: int, truncate: bool, left: bool
 ) -> Array:
@@ -146,10 +148,14 @@ def to_padded(
     checks.check_size(len(r) * width, "B * length")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
     left = checks.as_choice(side, "side", ["left", "right"]) == "left"
-    return _to_padded(values, offsets, fill, width, bool(truncate), left)
+    steps = width if truncate else _as_width(width, len(r) * row_size(values))
+    sizes = len(r), -width if left else width
+    return _to_padded(
+        Rows(values), Offsets(offsets), fill, steps, bool(truncate), left, trim_to=sizes
+    )
 
 
-@jit("length")
+@bucketing.jit("length")
 def _sequence_mask(lengths: Array, length: int) -> Array:
     return (
         lax.broadcasted_iota(jnp.int32, (*lengths.shape, length), lengths.ndim) < lengths[..., None]
@@ -170,4 +176,6 @@ def sequence_mask(lengths: Values, length: int | None = None) -> Array:
     counts = coerce.as_counts(lengths, "lengths", ndim=None)
     host = checks.concrete(counts) if length is None else None
     longest = None if host is None else int(host.max(initial=0))
-    return _sequence_mask(counts, checks.resolve_size(longest, length, "length"))
+    width = checks.resolve_size(longest, length, "length")
+    rows = Rows(counts, axes=counts.ndim)
+    return _sequence_mask(rows, _as_width(width, counts.size), trim_to=(*counts.shape, width))

@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import from_blocks, in_range, take_rows, unsqueeze_to
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import nesting, pairing, unpacking
+from jaxseq._base.indexing import from_blocks, in_range, unsqueeze_to, where_rows
+from jaxseq._core import bucketing, local_indices, nesting, unpacking
+from jaxseq._core.bucketing import Offsets, Rows, sizes_of
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import Ragged, V, nest_result, unpack, unpack_together
 from jaxseq._kernels.offsets import offset_math, validity
@@ -19,52 +19,45 @@ from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter import gather_scatter
 
+_FIX = "Pass fill= to allow that."
 
-def _read(x: Array, source: Array, repeats: int | None) -> Array:
+
+def _read(x: Array, source: Array, fill: Array | None, repeats: int | None) -> Array:
+    """Each feature by its own `source`: zero where that is negative, and past the end `fill`."""
     if source.ndim > 1:
-        return jax.vmap(_read, (1, 1, None), 1)(x, source, repeats)
-    return ranges.read(x, source, repeats=repeats)
+        return jax.vmap(lambda x, source: _read(x, source, fill, repeats), 1, 1)(x, source)
+    if fill is None:
+        return ranges.read(x, source, repeats=repeats)
+    return where_rows(source >= 0, gather_scatter.gather(x, source, fill, repeats=repeats))
 
 
-@jit()
-def _take_along(x: Array, levels: Levels, index: Array, index_levels: Levels) -> Ragged[Any]:
-    offsets, index_offsets = offset_math.innermost(levels), offset_math.innermost(index_levels)
-    ids = offset_math.segment_ids(index_offsets, len(index))
-    starts, lengths = (
-        unsqueeze_to(take_rows(part, ids), index.ndim) for part in ranges.from_offsets(offsets)
-    )
-    source = jnp.where(in_range(index, lengths), starts + index, len(x))
-    source = offset_math.mask_tail(source, index_offsets, -1)
-    bad_batch = ~validity.all_valid(levels, len(x))
-    bad_sequences = ~validity.is_readable(levels[-1], len(x))
-    inner = validity.invalidate(index_levels[-1], len(index), bad_sequences, bad_batch=bad_batch)
-    return nest_result(_read(x, source, None), (*index_levels[:-1], inner))
+@bucketing.jit()
+def _take_along(
+    x: Array, levels: Levels, index: Array, index_levels: Levels, fill: Array | None
+) -> Ragged[Any]:
+    source = local_indices.to_slots(index, index_levels, levels, len(x))
+    result_levels = local_indices.inherit(index_levels, len(index), levels, len(x))
+    return nest_result(_read(x, source, fill, None), result_levels)
 
 
 @nesting.per_sequence
-def _take_one(x: Array, offsets: Array, index: Array) -> Array:
+def _take_one(x: Array, offsets: Array, index: Array, fill: Array | None) -> Array:
     starts, lengths = (unsqueeze_to(part, index.ndim) for part in ranges.from_offsets(offsets))
     source = jnp.where(in_range(index, lengths), starts + index, len(x))
-    return _read(x, jnp.where((lengths == 0) & (index == -1), -1, source), 1)
-
-
-def _check_positions(index: np.ndarray, sequences: np.ndarray, lengths: np.ndarray) -> None:
-    outside = np.argwhere(~in_range(index, unsqueeze_to(lengths[sequences], index.ndim)))
-    if len(outside):
-        sequence = sequences[outside[0, 0]]
-        fix = f"Sequence {sequence} has {lengths[sequence]} elements."
-        checks.check_range(index[tuple(outside[0])], lengths[sequence], "positions", fix)
+    if fill is None:
+        source = jnp.where((lengths == 0) & (index == -1), -1, source)
+    return _read(x, source, fill, 1)
 
 
 def _check_trailing(index: Array, values: Array) -> None:
     if index.shape[1:] != values.shape[1 : index.ndim]:
         raise ValueError(
             f"positions must be scalars or match the trailing shape {values.shape[1:]} of r, "
-            f"got trailing shape {index.shape[1:]}."
+            f"got trailing shape {index.shape[1:]}. To read a whole row for each, use gather."
         )
 
 
-def _take_one_per_sequence(values: Array, levels: Levels, positions: Any) -> Any:
+def _take_one_per_sequence(values: Array, levels: Levels, positions: Any, fill: Any) -> Any:
     positions, levels = unpacking.one_per_sequence(positions, levels, "positions")
     index, batch = coerce.as_indices(positions, "positions"), len(levels[-1]) - 1
     if index.shape[:1] != (batch,):
@@ -74,28 +67,34 @@ def _take_one_per_sequence(values: Array, levels: Levels, positions: Any) -> Any
         )
     _check_trailing(index, values)
     host, lengths = checks.concrete(index), host_lengths(levels)
-    if host is not None and lengths is not None:
+    if fill is None and host is not None and lengths is not None:
         host = host[: len(lengths)]
         (sequences,) = np.nonzero((lengths > 0) | (host != -1).any(tuple(range(1, host.ndim))))
-        _check_positions(host[sequences], sequences, lengths)
-    return _take_one(values, levels, index)
+        local_indices.check_positions(host[sequences], sequences, lengths, "positions", _FIX)
+    return _take_one(values, levels, Rows(index), fill)
 
 
 @overload
-def take_along(r: Ragged[V], positions: Ragged[V]) -> Ragged[V]: ...
+def take_along(r: Ragged[V], positions: Ragged[V], *, fill: Values | None = None) -> Ragged[V]: ...
 @overload
-def take_along(r: Ragged[V], positions: Values | Ragged[Any]) -> V: ...
-def take_along(r: Ragged[Any], positions: Values | Ragged[Any]) -> Array | Ragged[Any]:
+def take_along(
+    r: Ragged[V], positions: Values | Ragged[Any], *, fill: Values | None = None
+) -> V: ...
+def take_along(
+    r: Ragged[Any], positions: Values | Ragged[Any], *, fill: Values | None = None
+) -> Array | Ragged[Any]:
     """Reads each sequence at its own positions.
 
     Scalar positions pick whole rows. Positions with trailing axes, as `argsort`, `top_k` and
     `argmax` return, pick for each feature independently: `[M, 2]` is a position for each of two
-    features, and not a pair of rows. For pairs, call this once for each column.
+    features, and not a pair of rows. For rows, such as the neighbors from `knn`, use `gather`.
 
     Args:
         r: B sequences with values `[N, ...]`.
         positions: B sequences of positions, with values `[M, ...]`. Or one for each sequence,
             `[B, ...]`, where the -1 that `argmax` gives for an empty sequence reads zero.
+        fill: A scalar for positions outside their sequence, that -1 included. Without it they are
+            an error or, when traced, NaN.
 
     Returns:
         Values `[M, ...]` with the offsets of `positions`, or `[B, ...]`.
@@ -108,20 +107,18 @@ def take_along(r: Ragged[Any], positions: Values | Ragged[Any]) -> Array | Ragge
         Array([30, 40], dtype=int32)
     """
     values, levels = unpack(r, "r")
+    fill = None if fill is None else coerce.as_fill(fill, values.dtype, "fill")
     if not isinstance(positions, Ragged) or len(positions.levels) == len(levels) - 1:
-        return cast(Array, _take_one_per_sequence(values, levels, positions))
-    index, own_levels = unpack(positions, "positions")
-    index = unpacking.as_index_values(index, own_levels, "positions")
-    index_levels = pairing.paired_levels(own_levels, levels, "positions", "r")
+        return cast(Array, _take_one_per_sequence(values, levels, positions, fill))
+    index, index_levels = local_indices.unpack_index(positions, "positions", levels, "r")
     _check_trailing(index, values)
-    host = host_values(index, index_levels)
-    lengths, counts = host_lengths(levels), host_lengths(index_levels)
-    if host is not None and lengths is not None and counts is not None:
-        _check_positions(host, np.repeat(np.arange(len(lengths)), counts), lengths)
-    return _take_along(values, levels, index, index_levels)
+    if fill is None:
+        local_indices.check_range(index, index_levels, levels, "positions", _FIX)
+    batches = Rows(values), Offsets(levels), Rows(index), Offsets(index_levels)
+    return _take_along(*batches, fill, trim_to=sizes_of(index_levels, len(index)))
 
 
-@jit()
+@bucketing.jit()
 def _scatter_add(x: Array, ids: Array, updates: Array, offsets: Array) -> Array:
     width = x.shape[1]
     is_kept = offset_math.in_use(offsets, len(ids)) & in_range(ids, width)
@@ -156,4 +153,4 @@ def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
     checks.check_size(x.shape[0] * x.shape[1], "B * W")
     if (host := host_values(index, levels)) is not None:
         checks.check_range(host, x.shape[1], "ids", f"x has {x.shape[1]} columns.")
-    return _scatter_add(x, index, rows, levels[0])
+    return _scatter_add(Rows(x), Rows(index), Rows(rows), Offsets(levels[0]), trim_to=(len(x),))

@@ -11,6 +11,7 @@ from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import nesting, subscripts, unpacking
+from jaxseq._core.bucketing import Offsets, Rows
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels.convolution import sliding_window
@@ -51,7 +52,7 @@ def shift(r: Ragged[V], n: int = 1, *, fill: Values = 0) -> Ragged[V]:
     """
     values, levels = unpack(r, "r")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
-    distance = max(-len(values), min(checks.as_int(n, "n"), len(values)))
+    distance = max(-checks.MAX_SIZE, min(checks.as_int(n, "n"), checks.MAX_SIZE))
     return _shift(values, levels, fill, step=-distance)
 
 
@@ -98,7 +99,7 @@ def slice(
             count, levels = unpacking.counts_per_sequence(length, levels, "length")
         if not clip:
             _check_ends(first, count, levels)
-        return _slice(values, levels, levels, first, count, clip=bool(clip))
+        return _slice(values, levels, Offsets(levels), Rows(first), Rows(count), clip=bool(clip))
 
     return unpacking.each_batch(apply, r, "r")
 
@@ -170,4 +171,4 @@ def reshape(r: Ragged[V], width: int) -> Ragged[V]:
                 f"width {width} does not divide the {sizes[at]} numbers of sequence {at}. "
                 "Every sequence must divide evenly."
             )
-    return _reshape(values, levels, width=width)
+    return _reshape(values, levels, slots=values.size // width, width=width)

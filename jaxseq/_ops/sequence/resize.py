@@ -1,15 +1,23 @@
 """The same sequences in other sizes."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
 
 from jaxseq._base import checks
-from jaxseq._base.tracing.transforms import jit
+from jaxseq._core import bucketing
+from jaxseq._core.bucketing import Offsets, Rows, Size
 from jaxseq._core.concrete import host_lengths, slots_in_use
 from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels.offsets import offset_math
+from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange.resize import resized
 
-_resize = jit("sizes")(resized)
+
+@bucketing.jit("sizes")
+def _resize(x: Array, levels: Levels, sizes: tuple[int, ...]) -> Ragged[Any]:
+    return nest(*resized(x, levels, sizes))
 
 
 def resize(
@@ -37,4 +45,4 @@ def resize(
     old, new = offset_math.capacities(levels, len(values)), checks.per_level(capacity, len(levels))
     for needed, kept, given in zip(slots_in_use(levels), old, new, strict=True):
         sizes.append(checks.resolve_size(needed, kept if given is None else given, "capacity"))
-    return nest(*_resize(values, levels, tuple(sizes)))
+    return _resize(Rows(values), Offsets(levels), Size(tuple(sizes)), trim_to=tuple(sizes))

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import row_size, unsqueeze_to
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import pairing, unpacking
+from jaxseq._core import bucketing, pairing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows, sizes_of
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import Ragged, V, nest, nest_result, unpack
 from jaxseq._kernels.barrier import materialize
@@ -28,7 +28,7 @@ def _unsorted(x: Array, offsets: Array) -> Array:
     return count(decreases & (offset_math.start_flags(offsets, len(x), False) == 0), offsets) > 0
 
 
-@jit("right", "checked")
+@bucketing.jit("right", "checked")
 def _searchsorted(
     x: Array, levels: Levels, queries: Array, query_levels: Levels, right: bool, checked: bool
 ) -> Ragged[Any]:
@@ -94,9 +94,8 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
         )
     host, lengths = host_values(values, levels), host_lengths(levels)
     if host is None or lengths is None:
-        return _searchsorted(values, levels, queries, query_levels, right, False)
+        return _searchsorted.exact(values, levels, queries, query_levels, right, False)
     _check_sorted(host, lengths)
-    # With the offsets as given, so that concrete ones stay concrete.
-    return nest(
-        _searchsorted(values, levels, queries, query_levels, right, True).flat_values, query_levels
-    )
+    batches = Rows(values), Offsets(levels), Rows(queries), Offsets(query_levels)
+    result = _searchsorted(*batches, right, True, trim_to=sizes_of(query_levels, len(queries)))
+    return nest(result.flat_values, query_levels)  # Concrete offsets stay concrete.

@@ -10,8 +10,9 @@ from jax import Array
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, take_rows
-from jaxseq._base.tracing.transforms import Tree, jit
-from jaxseq._core import unpacking
+from jaxseq._base.tracing.transforms import Tree
+from jaxseq._core import bucketing, unpacking
+from jaxseq._core.bucketing import Offsets, Rows, Size
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged, nest_result, unpack
 from jaxseq._kernels.offsets import offset_math, validity
@@ -22,7 +23,7 @@ from jaxseq._kernels.scatter.gather_scatter import gather
 _Sizes = int | Sequence[int] | None
 
 
-@jit("sizes")
+@bucketing.jit("sizes")
 def _take(x: Array, levels: Levels, index: Array, sizes: tuple[int, ...]) -> Ragged[Any]:
     values, (outer, *inner) = ranges.take(x, levels, index, sizes)
     outer = validity.invalidate(outer, sizes[0], ~in_range(index, len(levels[0]) - 1))
@@ -42,7 +43,7 @@ def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
     return needed
 
 
-@jit()
+@bucketing.jit()
 def _take_rows(x: Array, index: Array) -> Array:
     return gather(x, index, jnp.asarray(dtypes.missing(x.dtype)))
 
@@ -81,18 +82,18 @@ def take(r: Tree, index: Values, *, capacity: _Sizes | Mapping[Any, _Sizes] = No
         if x.shape[:1] != (batch,):
             raise ValueError(f"{name} must have {batch} rows like the others, got shape {x.shape}.")
         if not isinstance(x, Ragged):
-            return _take_rows(x, rows)
+            return _take_rows(Rows(x), Rows(rows), trim_to=(len(rows),))
         values, levels = unpack(x, name)
         sizes = checks.per_level(given.get(name), len(levels))
         pairs = zip(_slots_taken(levels, rows), sizes, strict=True)
-        return _take(
-            values, levels, rows, tuple(checks.resolve_size(*pair, "capacity") for pair in pairs)
-        )
+        capacities = tuple(checks.resolve_size(*pair, "capacity") for pair in pairs)
+        marked = Rows(values), Offsets(levels), Rows(rows, fill=-1), Size(capacities)
+        return _take(*marked, trim_to=(len(rows), *capacities))
 
     return unpacking.each_batch(apply, r, "r")
 
 
-@jit("capacity", "batch")
+@bucketing.jit("capacity", "batch")
 def _repeat(x: Array, offsets: Array, counts: Array, capacity: int, batch: int) -> Ragged:
     copies = validity.from_lengths(jnp.broadcast_to(counts, len(offsets) - 1), batch)
     index = offset_math.segment_ids(copies, batch)
@@ -126,6 +127,9 @@ def repeat(
     copies = slots = None
     if times is not None:
         times = np.zeros(len(offsets) - 1, np.int64) + times
+        counts = coerce.as_indices(times, "counts")  # A scalar would repeat added sequences too.
         copies, slots = times.sum(), None if lengths is None else times @ lengths
     batch = checks.resolve_size(copies, num_sequences, "num_sequences", "sequences")
-    return _repeat(values, offsets, counts, checks.resolve_size(slots, capacity, "capacity"), batch)
+    size = checks.resolve_size(slots, capacity, "capacity")
+    marked = Rows(values), Offsets(offsets), Rows(counts), Size(size), Size(batch)
+    return _repeat(*marked, trim_to=(batch, size))

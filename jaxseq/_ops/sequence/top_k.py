@@ -9,7 +9,7 @@ from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows, where_rows
 from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import nesting
+from jaxseq._core import nesting, unpacking
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._core.results import TopK
 from jaxseq._kernels.barrier import materialize
@@ -57,19 +57,6 @@ def _slotwise_kth_value(
     return where_rows(in_use(offsets, len(x)), _dense_kth_value(x, empty, k, largest, axis))
 
 
-def _axis_of_values(axis: Any, values: Array, levels: Levels) -> int:
-    """Turns an axis of `r.shape` into one of the flat values, where 0 is within each sequence."""
-    if axis is None:
-        return 0
-    number = checks.as_axis(axis, len(levels) + values.ndim, "x") - len(levels)
-    if number < 0:
-        raise ValueError(
-            f"axis {axis} of x runs across sequences, and a Ragged takes no axis before "
-            f"{len(levels)}, which ranks within each. Leave axis out, or use to_padded."
-        )
-    return number
-
-
 def _check(x: Any, k: Any, axis: Any, minimum: int) -> tuple[Array, Levels, int, int]:
     """Returns the values, the levels (none if dense), `k` clamped to the length, and the axis."""
     k = checks.as_int(k, "k")
@@ -79,7 +66,7 @@ def _check(x: Any, k: Any, axis: Any, minimum: int) -> tuple[Array, Levels, int,
         )
     if isinstance(x, Ragged):
         values, levels = unpack(x, "x")
-        axis = _axis_of_values(axis, values, levels)
+        axis = unpacking.axis_of_values(axis, values, levels, "x")
     else:
         values, levels = coerce.as_array(x, "x"), ()
         axis = checks.as_axis(-1 if axis is None else axis, values.ndim, "x")
@@ -131,7 +118,8 @@ def top_k(
         return TopK(*_dense_top_k(values, k, bool(largest), axis))
     if axis:
         return TopK(*_slotwise_top_k(values, levels, k=k, largest=bool(largest), axis=axis))
-    return TopK(*_ragged_top_k(values, levels, k=k, largest=bool(largest)))
+    slots = min(len(values), (len(levels[-1]) - 1) * k)
+    return TopK(*_ragged_top_k(values, levels, slots=slots, k=k, largest=bool(largest)))
 
 
 @overload

@@ -1,0 +1,236 @@
+"""Eager calls on small batches, which run padded to a bucket: against `jit`, which does not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxseq as js
+from jaxseq._core import bucketing
+from tests.records import SMALL
+from tests.support import assert_rows, assert_trees_close, count_compilations, normal, random_batch
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+
+def sample(count, capacity, row=(), tail=2, seed=0):
+    lengths = np.random.default_rng(seed).multinomial(capacity - tail, np.ones(count) / count)
+    return random_batch(lengths, row, capacity, seed=seed)
+
+
+def nested(r):
+    return js.Ragged(r, [0, 0, len(r) // 2, len(r) - 1])
+
+
+def ids(r):
+    return r.with_flat_values(np.arange(len(r.flat_values)) % 3)
+
+
+def nonempty(r):
+    return js.concatenate([r, js.from_lengths(np.ones(len(r)), [1] * len(r))], axis=1)
+
+
+def take(r):
+    return js.take({"r": r, "x": r.lengths}, [1, 0, 1], capacity=2 * r.capacity)
+
+
+TABLE, KERNEL = jnp.asarray(normal(3, 2)), jnp.asarray(normal(3, 1, 2))
+EVERYDAY = {
+    **{
+        name: getattr(js, name)
+        for name in [
+            "sum",
+            "mean",
+            "prod",
+            "max",
+            "min",
+            "argmax",
+            "argmin",
+            "first",
+            "last",
+            "var",
+            "std",
+            "median",
+            "logsumexp",
+            "any",
+            "all",
+            "softmax",
+            "log_softmax",
+            "cumsum",
+            "sort",
+            "argsort",
+            "unique",
+            "reverse",
+            "shift",
+            "is_valid",
+        ]
+    },
+    "properties": lambda r: (r.lengths, r.segment_ids, r.positions, r.mask),
+    "operators": lambda r: (2 * r - r, r**2, -r, r > 0, (r > 0) * 0.5, r[..., None] @ TABLE[:1]),
+    "astype": lambda r: (r * 9).astype(jnp.int8),
+    "ufuncs": lambda r: (np.exp(r), np.maximum(r, 0), np.modf(r), np.clip(r, 0, 1)),
+    "methods": lambda r: (r.mean(), r.max(), r[..., None].std(-1), r[..., None].sum((0, 1))),
+    "where": lambda r: js.where(r > 0, r, 7),
+    "map": lambda r: r.map(
+        lambda x: {"y": jnp.where(x > 0, jax.nn.relu(x[:, None] @ TABLE[:1])[:, 0], 1)}
+    ),
+    "subscripts": lambda r: (
+        r[:, 1:],
+        r[:, ::-2],
+        r[r > 0],
+        nonempty(r)[:, -1],
+        r[..., None][..., 0],
+    ),
+    "broadcast": lambda r: js.broadcast(js.sum(r), r),
+    "top_k": lambda r: (js.top_k(r, 2), js.kth_value(r, 2)),
+    "slice": lambda r: js.slice(nonempty(r), 0, length=1),
+    "take": take,
+    "repeat": lambda r: js.repeat(r, 2, capacity=2 * r.capacity, num_sequences=2 * len(r) + 1),
+    "concatenate": lambda r: [js.concatenate([r, ids(r), -r], axis=axis) for axis in (0, 1)],
+    "split": lambda r: (js.split(r, r > 0), js.flatten(js.split(r, r > 0))),
+    "windows": lambda r: (js.windows(r, 2), js.windows(r, 2, stride=2, padding=1)),
+    "conv1d": lambda r: js.conv1d(r[..., None], KERNEL, stride=2, padding="causal"),
+    "reshape": lambda r: js.reshape(js.windows(r, 2), 1),
+    "resize": lambda r: js.resize(r, capacity=r.capacity + 1, num_sequences=len(r) + 1),
+    "take_along": lambda r: (js.take_along(r, js.argsort(r)), js.take_along(r, js.argmax(r))),
+    "gather": lambda r: (js.gather(TABLE, ids(r)), js.gather(r, ids(r), fill=5), r[js.argsort(r)]),
+    "spread": lambda r: js.spread(r, r, ids(r), mode="add", drop=True),
+    "embedding_bag": lambda r: js.embedding_bag(TABLE, ids(r), weights=r),
+    "scatter_add": lambda r: js.scatter_add(np.ones((len(r), 3), np.float32), ids(r), r),
+    "searchsorted": lambda r: js.searchsorted(js.sort(r), r),
+    "cartesian": lambda r: js.cartesian(r, r[:, :2], capacity=2 * r.capacity),
+    "allclose": lambda r: (js.allclose(r, r), js.allclose(r, r + 1)),
+    "group_by": lambda r: js.group_by(
+        {"r": r, "x": r.lengths}, np.arange(len(r)) % 5, 4, drop=True
+    ),
+    "padding": lambda r: [js.to_padded(r[:, :3], 3, side=side) for side in ("left", "right")],
+    "from_padded": lambda r: js.from_padded(js.to_padded(r[:, :3], 3), r[:, :3].lengths),
+    "from_mask": lambda r: js.from_mask(js.to_padded(r[:, :3], 3), js.sequence_mask(r.lengths, 3)),
+    "scans": lambda r: (
+        js.associative_scan(jnp.add, r),
+        js.scan(lambda c, x: (c + x, c), np.ones(len(r), np.float32), r),
+    ),
+    "pairs": lambda r: (js.gram(r[..., None]), js.knn(r[..., None], r[..., None], 2).values),
+}
+NESTED = """sum softmax sort operators map broadcast top_k concatenate split windows take_along
+gather spread searchsorted cartesian allclose is_valid"""
+
+
+def assert_as_jitted(fn, r):
+    got, expected = fn(r), jax.jit(fn)(r)
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    assert list(map(jax.typeof, jax.tree.leaves(got))) == list(
+        map(jax.typeof, jax.tree.leaves(expected))
+    )
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(got))
+    assert_trees_close(got, expected, 2e-5)
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_a_new_size_compiles_nothing_and_gives_what_jit_does(name):
+    fn = EVERYDAY[name]
+    fn(sample(5, 12))
+    with count_compilations() as seen:
+        fn(sample(7, 14, seed=1))
+    assert not seen
+    assert_as_jitted(fn, sample(7, 14, seed=1))
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_both_sides_of_the_first_boundary(name):
+    assert_as_jitted(EVERYDAY[name], sample(64, 65, tail=0))
+    assert_as_jitted(EVERYDAY[name], sample(65, 64, tail=0))
+
+
+@pytest.mark.parametrize("size", [n + i for n in bucketing.BUCKETS[2:] for i in (0, 1)])
+def test_both_sides_of_every_other_boundary(size):
+    def several(r):
+        return [EVERYDAY[name](r) for name in ("sum", "properties", "top_k", "take")]
+
+    assert_as_jitted(several, sample(size, size + 1 - size % 2 * 2, tail=0))
+
+
+@pytest.mark.parametrize("width", [2**14, 2**14 + 1])
+def test_both_sides_of_the_limit_on_elements(width):
+    r = sample(3, 9, (width,))
+    assert bucketing.applies(bucketing.Rows(r.values)) == (width == 2**14)
+    assert_as_jitted(js.reverse, r)
+
+
+@pytest.mark.parametrize("name", NESTED.split())
+def test_nested_batches(name):
+    assert_as_jitted(EVERYDAY[name], nested(sample(7, 30)))
+
+
+def test_indexing_each_level_of_a_nested_batch():
+    r = js.from_list([[[1, 2], [3]], [[4]], [[5], [6], [7, 8]]], levels=2, capacity=(7, 9))
+    assert_as_jitted(
+        lambda r: (r[:, 0], r[:, :, -1], r[:, 1:], js.take(r, [2, 2], capacity=(6, 9))), r
+    )
+
+
+@pytest.mark.parametrize("op", [op for op in SMALL if not op.slow and not op.padded], ids=repr)
+def test_every_op_gives_its_reference_past_a_boundary(op):
+    r = sample(65, 70, (2,))
+    got, expected = op(r), jax.eval_shape(op, r)
+    assert [x.shape for x in jax.tree.leaves(got)] == [x.shape for x in jax.tree.leaves(expected)]
+    assert_rows(got, op.expected(r), 3e-5)
+
+
+def test_sizes_that_follow_from_the_data_compile_nothing():
+    def run(r):
+        return js.to_padded(r, side="left"), js.take(r, [1, 1]), js.repeat(r, 2), r[0, :1], repr(r)
+
+    run(sample(5, 12))
+    r = js.from_list([[1.0, 2.0], [3.0], []])
+    with count_compilations() as seen:
+        padded, taken, repeated, item, _ = run(r)
+    assert not seen
+    assert padded.tolist() == [[1, 2], [0, 3], [0, 0]]
+    assert (taken.capacity, repeated.capacity, len(repeated), item.tolist()) == (2, 6, 6, [1])
+
+
+def test_thousands_of_sizes_keep_a_few_programs():
+    with count_compilations() as seen:
+        for n in range(1, 2001):
+            r = js.from_lengths(np.ones(n, np.int16), [n // 2, n - n // 2])
+            assert js.sum(r * 3).tolist() == [n // 2 * 3, (n - n // 2) * 3]
+    assert len(seen) <= 2 * 4
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x / len(x),
+        lambda x: x + jnp.ones(len(x)).sum(),
+        lambda x: x * jnp.ones(len(x))[::-1].cumsum()[::-1, None],
+        lambda x: x + jnp.arange(len(x))[::-1, None],
+        lambda x: x * np.arange(6)[:, None],
+        lambda x: x @ jnp.ones(6),
+        lambda x: x + jnp.ones(6),
+        lambda x: x + jnp.ones((6, 6)).sum(0),
+        lambda x: x[np.array([5, 4, 3, 2, 1, 0])],
+        lambda x: x[(x[:, 0] > 0) * 9],
+        lambda x: x.at[-1].set(0),
+        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+        lambda x: jnp.arange(6.0),
+        lambda x: jnp.full((6, 2), 3.0),
+    ],
+)
+def test_a_function_in_map_sees_the_true_size_once(fn):
+    calls, r = [], sample(3, 6, (6,), tail=0)
+    got = r.map(lambda x: calls.append(x.shape) or fn(x))
+    assert calls == [(6, 6)]
+    assert_trees_close(got.values, fn(r.values))
+
+
+def test_weak_types_and_devices_are_kept():
+    weak = js.from_lengths(jnp.full(3, 0.5), [1, 2])
+    assert_as_jitted(lambda r: r * np.ones((), np.float16), weak)
+    elsewhere = jax.device_put(sample(3, 9), jax.devices("cpu")[1])
+    assert js.sum(elsewhere).devices() == {jax.devices("cpu")[1]}
+
+
+def test_a_concrete_batch_under_jit_is_not_padded():
+    r = sample(3, 9)
+    assert "[64" not in str(jax.make_jaxpr(lambda: js.softmax(r))())
