@@ -146,6 +146,14 @@ def any_true(flags: Array) -> Array:
     return flags.astype(jnp.float32).sum() > 0
 
 
+def first_true(flags: Array) -> Array:
+    """The index of the first true flag of a short vector, or its length.
+
+    XLA on CPU compiles an `argmax` as one kernel, and a `min` or a sum as three.
+    """
+    return lax.argmax(jnp.pad(flags.astype(jnp.int32), (0, 1), constant_values=1), 0, np.int32)
+
+
 def reduce_pairwise(combine: Callable[[Array, Array], Array], terms: Sequence[Array]) -> Array:
     """Reduces `terms` as a binary tree. Unlike a `reduce`, this fuses with its inputs."""
     if len(terms) == 1:

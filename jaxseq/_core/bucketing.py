@@ -169,7 +169,9 @@ class Bucketed(Generic[Result]):
         leaves, tree = jax.tree.flatten((args, kwargs))
         largest = _largest_size(leaves)
         if largest is None:
-            args, kwargs = jax.tree.unflatten(tree, (x.value if isinstance(x, _Marked) else x for x in leaves))
+            args, kwargs = jax.tree.unflatten(
+                tree, (x.value if isinstance(x, _Marked) else x for x in leaves)
+            )
             return self.exact(*args, **kwargs)
         padded = (jax.tree.map(x.pad, x.value) if isinstance(x, _Marked) else x for x in leaves)
         args, kwargs = jax.tree.unflatten(tree, padded)

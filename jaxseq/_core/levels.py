@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce
-from jaxseq._base.indexing import any_true
 from jaxseq._base.tracing.transforms import jit
 from jaxseq._core.concrete import is_empty
 from jaxseq._kernels.offsets import offset_math, validity
@@ -79,9 +78,7 @@ def as_level(offsets: Any, values: Array, name: str) -> Array:
 @jit("capacity")
 def _invalidate_unless_equal(offsets: Array, other: Array, capacity: int) -> Array:
     differs = offsets != other
-    return validity.invalidate(
-        offsets, capacity, differs[:-1] | differs[1:], bad_batch=any_true(differs)
-    )
+    return validity.invalidate(offsets, capacity, differs[:-1] | differs[1:], bad_batch=differs[-1])
 
 
 def common_levels(

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks
-from jaxseq._base.indexing import in_range, unsqueeze_to
+from jaxseq._base.indexing import in_range, take_rows, unsqueeze_to
 from jaxseq._core import pairing, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import unpack
@@ -44,10 +44,9 @@ def check_range(index: Array, index_levels: Levels, levels: Levels, name: str, f
 def to_slots(index: Array, index_levels: Levels, levels: Levels, capacity: int) -> Array:
     """The slots that `index` means: `capacity` where it is out of range, and -1 in its tail."""
     offsets, index_offsets = offset_math.innermost(levels), offset_math.innermost(index_levels)
-    starts = offset_math.expand(offsets[:-1], index_offsets, len(index))
-    lengths = offset_math.expand(offset_math.lengths(offsets), index_offsets, len(index))
-    starts, lengths = unsqueeze_to(starts, index.ndim), unsqueeze_to(lengths, index.ndim)
-    slots = jnp.where(in_range(index, lengths), starts + index, capacity)
+    ids = unsqueeze_to(offset_math.segment_ids(index_offsets, len(index)), index.ndim)
+    starts, ends = take_rows(offsets, ids), take_rows(offsets[1:], ids)
+    slots = jnp.where(in_range(index, ends - starts), starts + index, capacity)
     return offset_math.mask_tail(slots, index_offsets, -1)
 
 

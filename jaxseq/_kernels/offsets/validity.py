@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import any_true, iota, pad_rows, reduce_pairwise, where_rows
+from jaxseq._base.indexing import first_true, get_row, iota, reduce_pairwise, where_rows
 from jaxseq._base.tracing.linear import linear
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._kernels.offsets.offset_math import Levels, capacities, innermost, prefix_sums
 
 
 def _is_ordered(offsets: Array) -> Array:
-    return (offsets[0] == 0) & ~any_true(offsets[1:] < offsets[:-1])
+    decreases = offsets[1:] < offsets[:-1]
+    return (offsets[0] == 0) & (first_true(decreases) == len(decreases))
 
 
 def is_valid(offsets: Array, capacity: int) -> Array:
@@ -43,10 +44,9 @@ def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
 
 
 def _mark_slots(x: Array, offsets: Array) -> Array:
-    starts = pad_rows(offsets, 1, -1)  # With an empty sequence in front, which must end at 0.
-    disordered = jnp.where(iota(len(offsets)) == 0, offsets != 0, offsets < starts)
-    first_bad = jnp.where(disordered, 0, jnp.where(offsets > len(x), starts, len(x))).min()
-    return _missing_unless(iota(len(x)) < first_bad, x)
+    first_bad = first_true(~is_readable(offsets, len(x)))
+    start = jnp.where(first_bad > 0, get_row(offsets, first_bad), 0)
+    return _missing_unless((iota(len(x)) < start) | is_valid(offsets, len(x)), x)
 
 
 def _identity(cotangent: Array, offsets: Array) -> Array:
@@ -85,7 +85,7 @@ def invalidate(
     batch = len(offsets) - 1
     marked = (iota(batch + 1) == batch) & bad_batch
     if bad_sequences is not None:
-        marked |= iota(batch + 1) > jnp.where(bad_sequences, iota(batch), batch).min(initial=batch)
+        marked |= iota(batch + 1) > first_true(bad_sequences)
     return jnp.where(marked, jnp.maximum(offsets, capacity + 1), offsets)
 
 

@@ -24,6 +24,7 @@ from jaxseq._base.indexing import (
     where_rows,
 )
 from jaxseq._base.tracing import loops, platform
+from jaxseq._kernels.barrier.cpu import barrier_if_large
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.scatter import sparse
 from jaxseq._kernels.scatter.updates import FAN_IN, SAFE_TERMS, Updates
@@ -88,6 +89,8 @@ def add_unsorted(total: Array, index: Array, updates: Updates, *, safe: int) -> 
         return sparse.on_touched_rows(total, index, add)
     if row_size(total) < WIDE:  # Counting would cost more than adding.
         return _add_in_float64(total, index, updates)
+    # Both passes read these, and XLA would compute a copy for each.
+    updates = updates._replace(args=barrier_if_large(updates.args))
     counts = put_rows(jnp.zeros(len(total), jnp.int32), index, 1, "add")
     total = put_updates(total, jnp.where(take_rows(counts, index) > safe, -1, index), updates)
 

@@ -18,6 +18,7 @@ from jaxseq._core import bucketing, local_indices, nesting, pairing, unpacking
 from jaxseq._core.bucketing import Offsets, Rows, sizes_of
 from jaxseq._core.concrete import host_values, is_empty
 from jaxseq._core.ragged import Ragged, V, nest_result, unpack, unpack_together
+from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
@@ -85,7 +86,7 @@ def _refuse_options(op: str, **is_set: bool) -> None:
 def _gather_within(
     x: Array, levels: Levels, index: Array, index_levels: Levels, fill: Array
 ) -> Ragged[Any]:
-    source = local_indices.to_slots(index, index_levels, levels, len(x))
+    source = materialize(local_indices.to_slots(index, index_levels, levels, len(x)))
     rows = where_rows(source >= 0, gather_scatter.gather(x, source, fill))
     return nest_result(rows, local_indices.inherit(index_levels, len(index), levels, len(x)))
 
