@@ -75,6 +75,12 @@ _HINTS = {
     "dot": "r @ w, or (a * b).sum(axis=1)",
     "norm": "np.sqrt((r * r).sum(axis=-1))",
     "append": "js.concatenate([a, b], axis=1)",
+    "idxmax idxmin": "r.argmax(axis=1) or r.argmin(axis=1)",
+    "average": "r.mean(), or (w * r).sum() / w.sum()",
+    "ptp": "r.max(axis) - r.min(axis)",
+    "save savez": "pickle.dump(r, file), or js.to_arrow(r) for Parquet",
+    "nbytes device": "r.values.nbytes or r.values.device",
+    "block_until_ready": "jax.block_until_ready(r)",
     "squeeze expand_dims": "r[..., 0] or r[..., None]",
 }
 _HINT_OF = {name: hint for names, hint in _HINTS.items() for name in names.split()}
@@ -148,13 +154,14 @@ def function(fn: Any, *args: Any, **options: Any) -> Any:
         if isinstance(args[0], Ragged) and not any(isinstance(x, Ragged) for x in others):
             return args[0].map(lambda x: getattr(jnp, name)(x, *args[1:], **options))
         raise TypeError(f"For np.{name} of several batches write js.map(jnp.{name}, a, b, ...).")
-    if name == "where" and len(args) == 3:
-        return js.where(*args)
+    if name == "where":
+        return js.where(*args) if len(args) == 3 else function(np.nonzero, *args)
     if name == "concatenate":
         axis = args[1] if len(args) > 1 else options.pop("axis", 0)
         _refuse_options("np.concatenate", options)
         # jaxseq's axis 1 is the innermost level, and NumPy's would be the outermost.
-        depth = max(len(r.levels) for r in args[0] if isinstance(r, Ragged))
+        first = next(r for r in args[0] if isinstance(r, Ragged))
+        depth, axis = len(first.levels), checks.as_axis(axis, first.ndim, "the batches")
         if axis not in (0, depth):
             raise ValueError(
                 f"np.concatenate of batches takes axis 0, or {depth} to join their sequences; got "

@@ -12,6 +12,7 @@ calls go straight to an ordinary `jit`.
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
@@ -21,6 +22,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxseq._base import dtypes
+from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.offsets.offset_math import Levels, capacities
 
 Result = TypeVar("Result")
@@ -159,7 +161,13 @@ class Bucketed(Generic[Result]):
 
     def __init__(self, fn: Callable[..., Result], static: Sequence[str]) -> None:
         self.exact: Callable[..., Result] = jax.jit(fn, static_argnames=static)
-        self._unoptimized = jax.jit(fn, static_argnames=static, compiler_options=_UNOPTIMIZED)
+
+        @functools.wraps(fn)
+        def trusting(*args: Any, **kwargs: Any) -> Result:
+            with validity.checked_on_host(True):  # A fifth less to compile.
+                return fn(*args, **kwargs)
+
+        self._unoptimized = jax.jit(trusting, static_argnames=static, compiler_options=_UNOPTIMIZED)
 
     def __call__(self, *args: Any, trim_to: Any, **kwargs: Any) -> Result:
         """`trim_to` has the leading sizes of each array, or `sizes_of` each batch, in the result.

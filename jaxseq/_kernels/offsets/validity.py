@@ -12,8 +12,13 @@ from jaxseq._base.tracing.linear import linear
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._kernels.offsets.offset_math import Levels, capacities, innermost, prefix_sums
 
+checked_on_host = jax.make_user_context(False)
+"""Under `with checked_on_host(True)` no error can arise, so none is looked for or marked."""
+
 
 def _is_ordered(offsets: Array) -> Array:
+    if checked_on_host.value:
+        return jnp.ones((), bool)
     decreases = offsets[1:] < offsets[:-1]
     return (offsets[0] == 0) & (first_true(decreases) == len(decreases))
 
@@ -40,6 +45,8 @@ def _missing_unless(keep: Array, x: Array) -> Array:
 
 def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
     """`[B, ...]`, with the missing value for each sequence that runs past the buffer."""
+    if checked_on_host.value:
+        return result
     return _missing_unless(is_readable(offsets, capacity), result)
 
 
@@ -64,7 +71,7 @@ def mark_slots(values: Tree, levels: Levels) -> Tree:
     def mark(x: Array) -> Array:
         return linear(_mark_slots, _identity, x, offsets) if dtypes.is_numeric(x.dtype) else x
 
-    return cast(Tree, jax.tree.map(mark, values))
+    return values if checked_on_host.value else cast(Tree, jax.tree.map(mark, values))
 
 
 def invalidate(
