@@ -1,5 +1,6 @@
 """Costs beside raw speed: vmap, eager dispatch, growth with size, and the batcher."""
 
+import itertools
 import os
 from multiprocessing import get_context
 from unittest import mock
@@ -108,19 +109,14 @@ def batcher_rates():
     arrays = np.split(np.arange(lengths.sum(), dtype=np.int32), lengths.cumsum()[:-1])
     examples = [{"tokens": row, "label": i % 7} for i, row in enumerate(arrays)]
     table, rates = pa.Table.from_pylist(examples), {}
-    for name, source, shards in [
-        ("arrays", examples, None),
-        ("lists", table.to_pylist(), None),
-        ("an Arrow table", table, None),
-        ("arrays, 4 shards", examples, 4),
-        ("lists, 4 shards", table.to_pylist(), 4),
-        ("an Arrow table, 4 shards", table, 4),
-    ]:
-        options = {"capacity": {"tokens": 8192}, "num_sequences": 640, "num_shards": shards}
+    sources = {"arrays": examples, "lists": table.to_pylist(), "an Arrow table": table}
+    modes = {"": {}, ", 8 open": {"open_batches": 8}, ", 4 shards": {"num_shards": 4}}
+    for (mode, more), (name, source) in itertools.product(modes.items(), sources.items()):
+        options = {"capacity": {"tokens": 8192}, "num_sequences": 640, **more}
 
         def count(source=source, options=options):
             return sum(batch.mask.sum() for batch in js.batches(source, **options))
 
         assert count() == len(examples)
-        rates[name] = 1e3 * len(examples) / best_ms(count)
+        rates[name + mode] = 1e3 * len(examples) / best_ms(count)
     return rates

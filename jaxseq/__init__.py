@@ -7,8 +7,9 @@ from jaxseq._core.results import Decoded, TopK
 from jaxseq._core.validity import check, is_valid
 from jaxseq._data.arrow import from_arrow, to_arrow
 from jaxseq._data.awkward import from_awkward, to_awkward
-from jaxseq._data.batching import Batch, batches
+from jaxseq._data.batching import batches
 from jaxseq._data.lists import from_list, to_list
+from jaxseq._data.stream import Batch
 from jaxseq._data.torch import from_torch, to_torch
 from jaxseq._ops.alignment.crf import crf_log_likelihood, viterbi
 from jaxseq._ops.alignment.ctc import ctc_align, ctc_loss

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import Decoded, TopK
-from jaxseq._data.batching import Batch
+from jaxseq._data.stream import Batch
 from jaxseq._ops.recurrent.params import CellParams, GRUParams, LSTMParams
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -56,15 +56,17 @@ class Field:
         """Roughly how many numbers it takes in a batch."""
         return batch + sum(self.capacities or [batch]) * math.prod(self.row)
 
-    def narrowed(self, parts: Sequence[np.ndarray], levels: _Levels, indices: Any) -> np.ndarray:
-        """Joins flat values of any dtypes, from the examples `indices`, in the field's."""
+    def narrowed(
+        self, parts: Sequence[np.ndarray], levels: _Levels, index_of: Callable[[int], int]
+    ) -> np.ndarray:
+        """Joins flat values of any dtypes in the field's. `index_of` gives a row's example."""
         done = [np.zeros((0, *self.row), self.dtype)]
         for part in filter(len, parts):
             try:
                 done.append(narrowing.cast_exactly(part, self.dtype, ""))
             except ValueError:
                 for slot, row in enumerate(part, sum(map(len, done))):  # To name the example.
-                    name = self.label(indices[_outermost(slot, levels)])
+                    name = self.label(index_of(_outermost(slot, levels)))
                     narrowing.cast_exactly(np.asarray(row), self.dtype, name)
                 raise
         self.check_rounding(parts, done[0].dtype)
@@ -88,25 +90,50 @@ class Field:
         narrowing.check_rounding(parts, dtype, f"Field {self.name!r}")
 
 
-def match_fields(fields: list[Field], names: Collection[Any], index: int) -> None:
-    """Adds the plain fields of example 0, and holds the `names` of a later one to them all."""
-    known = [field.name for field in fields]
-    for name in (name for name in known if name not in names):
-        raise ValueError(f"Example {index} is missing the field {name!r}; it has {list(names)}.")
-    for name in (name for name in names if name not in known):
-        if index:
-            raise ValueError(f"Example {index} has the field {name!r}, which example 0 is missing.")
-        fields.append(Field(name))
+class Schema:
+    """All fields of a stream: those with a capacity, and then the others of the first example."""
 
+    def __init__(self, ragged: list[Field], stored_types: dict[str, Any]) -> None:
+        self.fields, self.stored_types, self.is_complete = ragged, stored_types, False
 
-def refuse_oversized(fields: Sequence[Field], index: int, sizes: Sequence[int]) -> NoReturn:
-    """For the example `index`, which needs `sizes` slots of all the capacities."""
-    limits = [(field, capacity) for field in fields for capacity in field.capacities]
-    size, (field, capacity) = next(x for x in zip(sizes, limits, strict=True) if x[0] > x[1][1])
-    raise ValueError(
-        f"{field.label(index)} needs {size} slots, but its capacity is {capacity}. "
-        "Raise the capacity, or shorten or filter out the example."
-    ) from None
+    def match(self, names: Collection[Any], index: int) -> None:
+        """Holds the `names` of the example `index` to those of the first."""
+        known = [field.name for field in self.fields]
+        for name in (name for name in known if name not in names):
+            raise ValueError(
+                f"Example {index} is missing the field {name!r}; it has {list(names)}."
+            )
+        for name in (name for name in names if name not in known):
+            if self.is_complete:
+                raise ValueError(f"Example {index} has the field {name!r}, unlike earlier ones.")
+            self.fields.append(Field(name))
+        if self.stored_types and not self.is_complete:
+            self.restore_types()
+        self.is_complete = True
+
+    def types(self) -> dict[str, Any]:
+        return {str(x.name): {"dtype": str(x.dtype), "shape": x.row} for x in self.fields}
+
+    def restore_types(self) -> None:
+        if self.stored_types.keys() != self.types().keys():
+            raise ValueError(
+                f"state is from examples with the fields {list(self.stored_types)}, but these "
+                f"have {list(self.types())}. Resume on the same source."
+            )
+        for field in self.fields:
+            stored = self.stored_types[str(field.name)]
+            field.dtype, field.row = np.dtype(stored["dtype"]), tuple(stored["shape"])
+            field.finalize()
+
+    def refuse_oversized(self, index: int, sizes: Sequence[int]) -> NoReturn:
+        """For the example `index`, which needs `sizes` slots of all the capacities."""
+        limits = [(field, capacity) for field in self.fields for capacity in field.capacities]
+        pairs = zip(sizes, limits, strict=True)
+        size, (field, capacity) = next((size, x) for size, x in pairs if size > x[1])
+        raise ValueError(
+            f"{field.label(index)} needs {size} slots, but its capacity is {capacity}. "
+            "Raise the capacity, or shorten or filter out the example."
+        ) from None
 
 
 def _outermost(slot: int, levels: _Levels) -> int:

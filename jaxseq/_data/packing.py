@@ -1,188 +1,124 @@
-"""Next-fit bin packing of examples into batches, with greedy load balancing over shards.
+"""First-fit bin packing of examples into batches, from their lengths alone.
 
-Each example goes to the least loaded shard that has space for it. One that fits in none starts the
-next batch. `pack` does this one example at a time. `pack_chunks` and `pack_one_shard` give the same
-result for tables, with NumPy doing the work.
+An example goes to the oldest open batch that has space, and there to the least loaded shard that
+has. If none has, it opens a batch, and the oldest closes if too many are open.
 """
 
 import bisect
-import heapq
-import itertools
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from jaxseq._data import host
 
-_BITS = 48  # Of each counter: more than any sequence in memory has elements.
+# A shard's free rows and slots are bit fields of one integer, so one subtraction checks them all:
+# a field that underflows borrows from its guard bit.
+_BITS = 48
 _GUARD = 2 ** (_BITS - 1)
-_MIN_BULK = 32  # Fewer examples are packed faster one by one.
-Example = tuple[int, int]
-"""Its packed size counters, and the load that it adds to a shard."""
+_MIN_RUN, _MAX_RUN = 16, 1024  # For which it pays to test the older batches with NumPy.
+_LOAD, _ID, _FREE = range(3)  # A shard is a list of these.
 
 
-class DoesNotFit(Exception):
-    """The next example is too large even for an empty shard."""
+class TooLarge(Exception):
+    """The next example, whose sizes are the arguments, exceeds even an empty shard."""
 
 
-def _pack_counters(first: int, rest: Iterable[int]) -> int:
-    for counter in rest:
-        first = first << _BITS | counter
-    return first
+def _as_bit_fields(rows: int, slots: Iterable[int]) -> int:
+    for count in slots:
+        rows = rows << _BITS | count
+    return rows
 
 
-def as_example(sizes: Sequence[int]) -> Example:
-    """Packs the size counters, of rows and slots, into one integer: a subtraction checks all."""
-    demand = 1
-    for size in sizes:
-        demand = demand << _BITS | size
-    return demand, sum(sizes, 1)
+class Packer:
+    """Gives each example the id `batch * shards + shard`, or -1 if its index is in `skip`."""
 
+    def __init__(
+        self, limits: Sequence[int], shards: int, max_open: int, first: int, skip: Collection[int]
+    ) -> None:
+        """`limits` has a shard's rows, and then its capacities. Indices start at `first`."""
+        self.shards, self.max_open = shards, max_open
+        self.count, self.skip, self.last_skipped = first, set(skip), max(skip, default=-1)
+        self.guards = _as_bit_fields(_GUARD, [_GUARD] * len(limits[1:]))
+        self.empty = self.guards + _as_bit_fields(limits[0], limits[1:])
+        self.shifts = range(_BITS * len(limits[1:]), -1, -_BITS)
+        self.open: list[list[list[int]]] = []  # Oldest first, each with its shards sorted by load.
+        self.closed = 0
+        self.ids: list[int] = []  # Run-length encoded.
+        self.repeats: list[int] = []
 
-def _least_loaded(queue: list[int], steps: np.ndarray) -> np.ndarray:
-    """Pops the least key of `queue` for each of `steps`, and pushes it back that much larger."""
-    keys, rest = [min(queue)], sorted(queue)[1:]
-    # `grown` reads `keys` while that is extended, so the whole loop runs in C.
-    grown = map(operator.add, steps[:-1].data, keys)
-    keys.extend(map(heapq.heappushpop, itertools.repeat(rest), grown))
-    return np.fromiter(keys, np.int64, len(steps))
+    def pop_ids(self) -> np.ndarray:
+        """Those of the examples since the last call."""
+        ids = np.array(self.ids, np.int64)
+        ids = ids if set(self.repeats) <= {1} else ids.repeat(self.repeats)
+        self.ids, self.repeats = [], []
+        return ids
 
+    def close_all(self) -> None:
+        self.closed, self.open = self.closed + len(self.open), []
 
-def _by_shard(shard_ids: np.ndarray, needs: np.ndarray, count: int) -> np.ndarray:
-    return np.array([np.bincount(shard_ids, need, count) for need in needs], np.int64)
+    def _open_batch(self) -> list[list[int]]:
+        first = (self.closed + len(self.open)) * self.shards
+        self.open.append([[0, i, self.empty] for i in range(first, first + self.shards)])
+        if len(self.open) > self.max_open:
+            self.closed += 1
+            del self.open[0]
+        return self.open[-1]
 
+    def _first_fit(self, sizes: Sequence[int]) -> int:
+        demand, guards = _as_bit_fields(1, sizes), self.guards
+        for batch in self.open:
+            for shard in batch:
+                if (shard[_FREE] - demand) & guards == guards:
+                    shard[_FREE] -= demand
+                    if self.shards > 1:
+                        batch.remove(shard)
+                        shard[_LOAD] += sum(sizes, 1)
+                        bisect.insort(batch, shard)
+                    return shard[_ID]
+        if (self.empty - demand) & guards != guards:
+            raise TooLarge(*sizes)
+        self._open_batch()
+        return self._first_fit(sizes)
 
-class _Chunk:
-    """Many examples, from their slots `[capacities, examples]`."""
+    def add(self, sizes: Sequence[int]) -> None:
+        """One example, by the slots that it needs of each capacity."""
+        self.ids.append(-1 if self.count in self.skip else self._first_fit(sizes))
+        self.repeats.append(1)
+        self.count += 1
 
-    def __init__(self, sizes: np.ndarray, shards: int) -> None:
-        self.needs = np.ones((1 + len(sizes), sizes.shape[1]))  # A row, and then the slots.
-        self.needs[1:] = sizes
-        self.ends = [range(sizes.shape[1] + 1), *(host.offsets_of(row).data for row in sizes)]
-        self.steps = (1 + sizes.sum(0)) * shards  # What each adds to the key of its shard.
+    def _add_run(self, sizes: np.ndarray, ends: Sequence[Sequence[int]], start: int) -> int:
+        """Adds those from `start` on that follow the last into its batch. Returns their end."""
+        age = self.ids[-1] - self.closed
+        shard, stop = self.open[age][0], len(ends[0]) - 1
+        for end, shift in zip(ends, self.shifts, strict=True):
+            limit = end[start] + (shard[_FREE] >> shift) % _GUARD
+            stop = bisect.bisect(end, limit, start, stop + 1) - 1
+        if age:  # The run ends at the first example that an older batch has space for.
+            if stop - start < _MIN_RUN:
+                return start
+            stop = min(stop, start + _MAX_RUN)
+            older = [[(x[_FREE] >> n) % _GUARD for n in self.shifts] for (x,) in self.open[:age]]
+            free = np.array([x[1:] for x in older if x[0]], np.int64)
+            if (
+                len(free)
+                and (fits := (sizes[:, start:stop] <= free[..., None]).all(1).any(0)).any()
+            ):
+                stop = start + int(fits.argmax())
+        shard[_FREE] -= _as_bit_fields(0, [end[stop] - end[start] for end in ends])
+        self.repeats[-1] += stop - start
+        self.count += stop - start
+        return stop
 
-
-class _OpenBatch:
-    """One batch as it fills. Each example goes to the least loaded shard with space."""
-
-    def __init__(self, batch: int, capacities: Sequence[int], count: int) -> None:
-        # A counter that underflows borrows from its guard bit.
-        self.guards = _pack_counters(_GUARD, [_GUARD] * len(capacities))
-        self.shifts = range(_BITS * len(capacities), -1, -_BITS)
-        self.free = [self.guards + _pack_counters(batch, capacities)] * count
-        self.queue = list(range(count))  # A heap of load * count + shard.
-
-    def open_shards(self) -> list[int]:
-        """The keys of the shards that have a row left."""
-        free, shift = self.free, self.shifts[0]
-        return [key for key in self.queue if free[key % len(free)] >> shift > _GUARD]
-
-    def pack(self, examples: Iterable[Example]) -> tuple[list[int], Example | None]:
-        """The shard of each example, up to one that fits nowhere, and that one."""
-        free, queue, guards, count = self.free, self.queue, self.guards, len(self.free)
-        shard_ids: list[int] = []
-        for demand, load in examples:
-            shard = queue[0] % count
-            if (remaining := free[shard] - demand) & guards == guards:
-                if count > 1:
-                    heapq.heapreplace(queue, queue[0] + load * count)
-            else:
-                fits = [key for key in queue if (free[key % count] - demand) & guards == guards]
-                if not fits:
-                    return shard_ids, (demand, load)
-                shard = min(fits) % count
-                queue[queue.index(min(fits))] += load * count
-                queue[:] = sorted(self.open_shards())
-                remaining = free[shard] - demand
-            free[shard] = remaining
-            shard_ids.append(shard)
-        return shard_ids, None
-
-    def pack_in_bulk(self, chunk: _Chunk, start: int) -> np.ndarray:
-        """`pack` from `start` on, while the least loaded shard has space. May take none."""
-        count, queue = len(self.free), self.open_shards()
-        stop = len(chunk.steps) if queue else start
-        free = [[(space >> shift) % _GUARD for space in self.free] for shift in self.shifts]
-        for space, end in zip(free, chunk.ends, strict=True):  # Until an even split fills one.
-            budget = len(queue) * min([space[key % count] for key in queue] or [0])
-            stop = bisect.bisect(end, end[start] + budget, start, stop + 1) - 1
-        if stop - start < _MIN_BULK + count:
-            return np.zeros(0, np.int64)
-        shard_ids: np.ndarray = _least_loaded(queue, chunk.steps[start:stop]) % count
-        needs, kept = chunk.needs[:, start:stop], len(shard_ids)
-        taken = _by_shard(shard_ids, needs, count)
-        for counter, shard in np.argwhere(taken > free).tolist():
-            (own,) = (shard_ids == shard).nonzero()
-            fitting = needs[counter][own].cumsum().searchsorted(free[counter][shard], "right")
-            kept = min(kept, own[fitting])
-        totals = (taken - _by_shard(shard_ids[kept:], needs[:, kept:], count)).T.tolist()
-        self.free = [
-            space - _pack_counters(0, x) for space, x in zip(self.free, totals, strict=True)
-        ]
-        self.queue = sorted(key + sum(totals[key % count]) * count for key in queue)
-        return shard_ids[:kept]
-
-
-def pack(
-    examples: Iterator[Example], batch: int, capacities: Sequence[int], shards: int
-) -> Iterator[list[int]]:
-    """Yields the shard of each example of a batch, when the next fits nowhere."""
-    first = next(examples, None)
-    while first:
-        following = itertools.chain([first], examples)
-        shard_ids, first = _OpenBatch(batch, capacities, shards).pack(following)
-        if not shard_ids:
-            raise DoesNotFit
-        yield shard_ids
-
-
-def pack_chunks(
-    chunks: Iterable[np.ndarray], batch: int, capacities: Sequence[int], shards: int
-) -> Iterator[list[np.ndarray]]:
-    """`pack` in bulk, but for the few examples that find a shard full. All of them must fit.
-
-    For each chunk of slots `[capacities, examples]`, yields the shards of each batch it completes.
-    """
-    current, parts = _OpenBatch(batch, capacities, shards), list[np.ndarray]()
-    for sizes in chunks:
-        chunk, start, done = _Chunk(sizes, shards), 0, []
-        while start < sizes.shape[1]:
-            parts.append(current.pack_in_bulk(chunk, start))
-            start += len(parts[-1])
-            few = sizes[:, start : start + _MIN_BULK + shards].T.tolist()
-            shard_ids, left_over = current.pack(map(as_example, few))
-            parts.append(np.array(shard_ids, np.int64))
-            start += len(shard_ids)
-            if left_over:
-                done.append(np.concatenate(parts))
-                current, parts = _OpenBatch(batch, capacities, shards), []
-        yield done
-    yield [np.concatenate(parts)] if parts else []
-
-
-def pack_one_shard(
-    chunks: Iterable[np.ndarray], batch: int, capacities: list[int]
-) -> Iterator[list[int]]:
-    """`pack` to one shard, with no work for each example. All of them must fit.
-
-    For each chunk of slots `[capacities, examples]`, yields the sizes of the batches it completes.
-    """
-    count, taken = 0, [0] * len(capacities)  # By the batch that is open.
-    for sizes in chunks:
-        total, start, counts = sizes.shape[1], 0, []
-        ends = [host.offsets_of(row).data for row in sizes]
-        while True:
-            stop = min(start + batch - count, total)
-            for end, capacity, used in zip(ends, capacities, taken, strict=True):
-                stop = bisect.bisect(end, end[start] + capacity - used, start, stop + 1) - 1
-            count += stop - start
-            if stop == total and count < batch:
-                taken = [
-                    used + end[stop] - end[start] for end, used in zip(ends, taken, strict=True)
-                ]
-                break
-            counts.append(count)
-            start, count, taken = stop, 0, [0] * len(capacities)
-        yield counts
-    yield [count] if count else []
+    def add_all(self, sizes: np.ndarray) -> None:
+        """`add` for each column of `sizes`. With one shard it takes whole runs at a time."""
+        start, total = 0, sizes.shape[1]
+        ends = [range(total + 1), *(host.offsets_of(row).data for row in sizes)]
+        singly = 1 if self.shards == 1 else total
+        while start < total:
+            for example in sizes[:, start : start + singly].T.tolist():
+                self.add(example)
+            start += singly
+            if start < total and self.count > self.last_skipped + 1:
+                stop = self._add_run(sizes, ends, start)
+                is_scattered = self.max_open > 1 and stop - start < _MIN_RUN
+                start, singly = stop, _MIN_RUN if is_scattered else 1

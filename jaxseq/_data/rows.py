@@ -2,14 +2,16 @@
 
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxseq._base import checks, host_arrays
-from jaxseq._data import host, lists, packing
-from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
+from jaxseq._data import host, lists
+from jaxseq._data.fields import Field, Flat, Schema
+from jaxseq._data.packing import Packer
+from jaxseq._data.resuming import Checkpoints
 
 _INT64 = np.dtype(np.int64)
 _NOT_EXAMPLES = (  # Iterating over any of these gives strings.
@@ -121,12 +123,11 @@ class _Reader:
 class Rows:
     """A source of examples for `batches`. It reads no further than the one that closes a batch."""
 
-    def __init__(self, examples: Iterable[Any], ragged: list[Field]) -> None:
-        self.examples, self.fields = examples, list(ragged)
+    def __init__(self, examples: Iterator[Any], schema: Schema, checkpoints: Checkpoints) -> None:
+        self.examples, self.schema, self.checkpoints = examples, schema, checkpoints
+        self.count = checkpoints.start  # How many examples have been read.
         self.readers: list[_Reader] = []
-        self.names: set[Any] = set()
         self.items: list[Any] = []  # Flat: a list for each example would keep the collector busy.
-        self.sizes: list[int] = []  # The slots that the last example needs.
 
     def check_fields(self, example: Any, index: int) -> None:
         if not isinstance(example, Mapping):
@@ -134,38 +135,37 @@ class Rows:
                 f"Example {index} must be a dict of fields, got {checks.describe(example)}."
                 + (_NOT_EXAMPLES if isinstance(example, str) else "")
             )
-        match_fields(self.fields, example, index)
-        if index == 0:
-            self.readers = list(map(_Reader, self.fields))
-            self.names = {field.name for field in self.fields}
+        self.schema.match(example, index)
+        self.readers = self.readers or list(map(_Reader, self.schema.fields))
 
-    def demands(self) -> Iterator[packing.Example]:
-        keep, as_example = self.items.append, packing.as_example
-        for index, example in enumerate(self.examples):
-            if type(example) is not dict or example.keys() != self.names or not index:
+    def read_into(self, packer: Packer) -> Iterator[None]:
+        """Adds the examples from `packer.count` on, and pauses whenever a batch has closed."""
+        self.count += sum(1 for _ in itertools.islice(self.examples, packer.count - self.count))
+        keep, names, closed = self.items.append, None, 0
+        for index, example in enumerate(self.examples, self.count):
+            if type(example) is not dict or example.keys() != names:
                 self.check_fields(example, index)
                 reads = [(reader.field.name, reader.read) for reader in self.readers]
+                names = set(example)
             sizes: list[int] = []
-            self.sizes = sizes
             for name, read in reads:
                 keep(read(example[name], index, sizes))
-            yield as_example(sizes)
+            packer.add(sizes)
+            self.count = index + 1
+            if packer.closed > closed:
+                closed = packer.closed
+                self.checkpoints.save(self.count)
+                yield
 
-    def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
-        """For the next examples, which shard of the next batches each goes to."""
-        capacities, count = [size for field in self.fields for size in field.capacities], 0
-        try:
-            for shard_ids in packing.pack(self.demands(), batch, capacities, shards):
-                yield np.array(shard_ids) if shards > 1 else np.zeros(len(shard_ids), int)
-                count += len(shard_ids)
-        except packing.DoesNotFit:
-            refuse_oversized(self.fields, count, self.sizes)
-
-    def take(self, count: int, order: np.ndarray | None) -> list[Flat]:
-        """Pops every field of the next `count` examples, perhaps in another `order`."""
+    def take(self, order: range | np.ndarray) -> list[Flat]:
+        """Every field of these examples, which count from the first that is kept."""
         step = len(self.readers)
-        columns = [self.items[i : count * step : step] for i in range(step)]
-        del self.items[: count * step]
-        if order is not None:
-            columns = [list(map(column.__getitem__, order.tolist())) for column in columns]
+        if isinstance(order, range):
+            start, stop = order.start * step, order.stop * step
+            columns = [self.items[start + i : stop : step] for i in range(step)]
+        else:
+            columns = [[self.items[j] for j in (order * step + i).tolist()] for i in range(step)]
         return list(map(_Reader.flat, self.readers, columns))
+
+    def drop(self, count: int) -> None:
+        del self.items[: count * len(self.readers)]

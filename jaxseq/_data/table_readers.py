@@ -1,5 +1,6 @@
 """The tables of other libraries, and how each is read as chunks of Arrow columns."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,20 +13,36 @@ Chunk = dict[Any, Any]
 _BYTES = 2**23  # Read and converted at a time, roughly, however long the rows are.
 
 
+@dataclasses.dataclass
+class Skip:
+    """The rows that are still to be passed over, before any is converted."""
+
+    left: int
+
+    def __call__(self, rows: int) -> int:
+        """How many of the next `rows`."""
+        count = min(self.left, rows)
+        self.left -= count
+        return count
+
+
 def _rows_at_once(max_rows: int, rows: int, nbytes: int) -> int:
     """How many rows to take, given that `rows` of them have `nbytes`."""
     return max(min(max_rows, _BYTES * rows // max(nbytes, 1)), 1)
 
 
-def _parquet_file(file: Any, max_rows: int) -> Iterator[Any]:
+def _parquet_file(file: Any, max_rows: int, skip: Skip) -> Iterator[Any]:
     """One row group at a time, as pyarrow buffers all that it is asked for."""
     for i in range(file.num_row_groups):
         group = file.metadata.row_group(i)
+        if skip.left >= group.num_rows:
+            skip(group.num_rows)
+            continue
         values = sum(group.column(j).num_values for j in range(group.num_columns))
         yield from file.iter_batches(_rows_at_once(max_rows, group.num_rows, 4 * values), [i])
 
 
-def _arrow_dataset(dataset: Any, _: int, **options: Any) -> Iterable[Any]:
+def _arrow_dataset(dataset: Any, *_: Any, **options: Any) -> Iterable[Any]:
     """With any readahead, pyarrow reads on to the end while nobody takes the batches."""
     parquet = host.require("pyarrow.dataset", "arrow").ParquetFragmentScanOptions
     given = getattr(getattr(dataset, "format", None), "default_fragment_scan_options", None)
@@ -40,29 +57,29 @@ def _arrow_dataset(dataset: Any, _: int, **options: Any) -> Iterable[Any]:
     return batches
 
 
-def _parquet_dataset(dataset: Any, max_rows: int) -> Iterable[Any]:
+def _parquet_dataset(dataset: Any, *_: Any) -> Iterable[Any]:
     """Only `read`, which takes all at once, applies its filters through the public API."""
-    return _arrow_dataset(dataset._dataset, max_rows, filter=dataset._filter_expression)
+    return _arrow_dataset(dataset._dataset, filter=dataset._filter_expression)
 
 
-def _hugging_face(dataset: Any, max_rows: int) -> Iterable[Any]:
+def _hugging_face(dataset: Any, max_rows: int, skip: Skip) -> Iterable[Any]:
     size = _rows_at_once(max_rows, dataset.data.num_rows, dataset.data.nbytes)
-    batches: Iterable[Any] = dataset.with_format("arrow").iter(size)
-    return batches
+    as_arrow = dataset.with_format("arrow")
+    return (as_arrow[i : i + size] for i in range(skip(len(dataset)), len(dataset), size))
 
 
-_READERS: dict[tuple[str, str], Callable[[Any, int], Iterable[Any]]] = {
+_READERS: dict[tuple[str, str], Callable[[Any, int, Skip], Iterable[Any]]] = {
     ("pyarrow.parquet", "ParquetFile"): _parquet_file,
     ("pyarrow.parquet", "ParquetDataset"): _parquet_dataset,
     ("pyarrow.dataset", "Dataset"): _arrow_dataset,
     ("pyarrow.dataset", "Fragment"): _arrow_dataset,
-    ("pyarrow.dataset", "Scanner"): lambda x, _: x.to_batches(),
+    ("pyarrow.dataset", "Scanner"): lambda x, *_: x.to_batches(),
     ("pyarrow.ipc", "RecordBatchFileReader"): (
-        lambda x, _: map(x.get_batch, range(x.num_record_batches))
+        lambda x, *_: map(x.get_batch, range(x.num_record_batches))
     ),
-    ("polars", "LazyFrame"): lambda x, _: x.collect_batches(),
+    ("polars", "LazyFrame"): lambda x, *_: x.collect_batches(),
 }
-"""For files and queries: from one, and a limit on the rows of a part, to its parts."""
+"""For files and queries: from one, a limit on the rows of a part and a `Skip`, to its parts."""
 
 
 def is_plain_dataset(x: Any) -> bool:
@@ -74,12 +91,12 @@ def is_plain_dataset(x: Any) -> bool:
     return as_stored and all(arrow.holds_numbers(pa, kind) for kind in x.data.schema.types)
 
 
-def _reader_of(x: Any) -> Callable[[Any, int], Iterable[Any]] | None:
+def _reader_of(x: Any) -> Callable[[Any, int, Skip], Iterable[Any]] | None:
     if is_plain_dataset(x):
         return _hugging_face
     # A Series is no table: one that holds examples is read row by row.
     if hasattr(type(x), "__arrow_c_stream__") and type(x).__name__ != "Series":
-        return lambda x, _: [x]
+        return lambda x, *_: [x]
     return next((read for kind, read in _READERS.items() if is_instance(x, *kind)), None)
 
 
@@ -112,14 +129,19 @@ def _from_arrow(part: Any) -> Chunk:
     return chunk
 
 
-def _parts_of(stream: Any) -> Iterator[Chunk]:
+def _parts_of(stream: Any, skip: Skip) -> Iterator[Chunk]:
     pa = host.require("pyarrow", "arrow")
+
+    def rest_of(part: Any) -> Chunk:
+        skipped = skip(len(part))
+        return {name: x.slice(skipped) for name, x in _from_arrow(part).items()}
+
     if is_instance(stream, "pandas", "DataFrame"):  # Its own export adds the index, and loses NaN.
-        yield _from_frame(stream, series.from_pandas)
+        yield _from_frame(stream.iloc[skip(len(stream)) :], series.from_pandas)
     elif is_instance(stream, "polars", "DataFrame"):  # Its own errors name no column.
-        yield _from_frame(stream, series.from_polars)
+        yield _from_frame(stream.slice(skip(len(stream))), series.from_polars)
     elif isinstance(stream, pa.Table | pa.RecordBatch):
-        yield _from_arrow(stream)
+        yield rest_of(stream)
     elif isinstance(stream, pa.ChunkedArray) and not pa.types.is_struct(stream.type):
         raise TypeError(
             f"examples is one column, of the type {stream.type}. Give it a field's name, as in "
@@ -127,17 +149,15 @@ def _parts_of(stream: Any) -> Iterator[Chunk]:
         )
     else:
         is_reader = isinstance(stream, pa.RecordBatchReader)
-        yield from map(
-            _from_arrow, stream if is_reader else pa.RecordBatchReader.from_stream(stream)
-        )
+        yield from map(rest_of, stream if is_reader else pa.RecordBatchReader.from_stream(stream))
 
 
-def chunks_of(table: Any, max_rows: int) -> Iterator[Chunk]:
+def chunks_of(table: Any, max_rows: int, skip: Skip) -> Iterator[Chunk]:
     """Reads lazily. Each chunk has from 1 to `max_rows` rows."""
     read = _reader_of(table)
     assert read, "The caller has asked `is_table`."
-    for stream in read(table, max_rows):
-        for part in _parts_of(stream):
+    for stream in read(table, max_rows, skip):
+        for part in _parts_of(stream, skip):
             rows = max(map(len, part.values()), default=0)
             size = _rows_at_once(max_rows, rows, sum(x.nbytes for x in part.values()))
             for start in range(0, rows, size):

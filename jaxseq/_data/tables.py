@@ -1,28 +1,20 @@
 """Examples that come many at a time, as the columns of Arrow tables."""
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxseq._base import checks
-from jaxseq._data import arrow, host, packing, table_readers
-from jaxseq._data.fields import Field, Flat, match_fields, refuse_oversized
+from jaxseq._data import arrow, host, table_readers
+from jaxseq._data.fields import Field, Flat, Schema
 from jaxseq._data.host import Column
+from jaxseq._data.packing import Packer
+from jaxseq._data.resuming import Checkpoints
 
 _ROWS = 2**14  # Converted at a time, at most.
-_GROUP_ELEMENTS = 2**18  # In the batches that are padded together, and so share their memory.
-
-
-def as_source(examples: Any, ragged: list[Field]) -> "Tables | Iterable[Any]":
-    """The tables in `examples`, or else its rows."""
-    if table_readers.is_table(examples):
-        return Tables([examples], ragged)
-    rest = iter(examples)
-    first = list(itertools.islice(rest, 1))
-    stream = itertools.chain(first, rest)
-    return Tables(stream, ragged) if first and table_readers.is_table(first[0]) else stream
 
 
 def _as_python(values: np.ndarray) -> np.ndarray:
@@ -33,15 +25,16 @@ def _as_python(values: np.ndarray) -> np.ndarray:
 class Tables:
     """A source of examples for `batches`, with the methods of `Rows`."""
 
-    def __init__(self, tables: Iterable[Any], ragged: list[Field]) -> None:
-        self.tables, self.fields = tables, list(ragged)
-        self.pending: list[list[Column]] = []  # For each chunk that is not used up, all fields.
-        self.used = 0  # Rows of the first of them.
-        self.count = 0  # How many examples have been read.
+    def __init__(self, tables: Iterator[Any], schema: Schema, checkpoints: Checkpoints) -> None:
+        self.tables, self.schema, self.checkpoints = tables, schema, checkpoints
+        self.count = checkpoints.start  # How many examples have been read.
+        self.kept: list[list[Column]] = []  # For each chunk that is not used up, all fields.
+        self.starts = [0]  # Of those chunks, counted from the first example that is kept.
         self.bytes_read = 0
 
-    def chunks(self) -> Iterator[tuple[table_readers.Chunk, bool]]:
-        """Each one, and whether its rows would hold Python's numbers."""
+    def chunks(self, first: int) -> Iterator[tuple[table_readers.Chunk, bool]]:
+        """Each from the example `first` on, and whether its rows would hold Python's numbers."""
+        skip, self.count = table_readers.Skip(first - self.count), first
         for index, table in enumerate(self.tables):
             if not table_readers.is_table(table):
                 raise TypeError(
@@ -49,8 +42,10 @@ class Tables:
                     "as a table, as item 0 was. Give only tables, or only dicts."
                 )
             as_python = table_readers.is_plain_dataset(table)
-            for chunk in table_readers.chunks_of(table, _ROWS):
+            for chunk in table_readers.chunks_of(table, _ROWS, skip):
                 yield chunk, as_python
+            self.checkpoints.save(self.count - skip.left)
+        self.count -= skip.left
 
     def convert(self, chunk: table_readers.Chunk, field: Field, as_python: bool) -> Column:
         name, depth = f"Field {field.name!r}", len(field.capacities)
@@ -66,69 +61,40 @@ class Tables:
         self.bytes_read += sum(x.nbytes for x in (values, *levels))
         return Column(values, levels)
 
-    def sizes(self) -> Iterator[np.ndarray]:
-        """Reads a chunk at a time: the slots `[capacities, rows]` that its examples need."""
-        for chunk, as_python in self.chunks():
-            match_fields(self.fields, chunk, self.count)
-            self.pending.append([self.convert(chunk, field, as_python) for field in self.fields])
-            count, ends = self.pending[-1][0].rows, list[np.ndarray]()
-            for column in self.pending[-1]:
+    def read_into(self, packer: Packer) -> Iterator[None]:
+        """Adds the examples from `packer.count` on, and pauses after each chunk."""
+        for chunk, as_python in self.chunks(packer.count):
+            self.schema.match(chunk, self.count)
+            columns = [self.convert(chunk, field, as_python) for field in self.schema.fields]
+            count, ends = columns[0].rows, list[np.ndarray]()
+            for column in columns:
                 ends += itertools.accumulate(column.levels, lambda at, level: level[at])
+            self.kept.append(columns)
+            self.starts.append(self.starts[-1] + count)
             self.count += count
-            yield np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64))
-            self.copy_rest()
+            packer.add_all(np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64)))
+            yield
+            if self.kept:  # The source may now refill its buffers.
+                self.kept[-1] = [Column(x.values.copy(), x.levels) for x in self.kept[-1]]
 
-    def copy_rest(self) -> None:
-        """Copies the unused rows of the last chunk, as its source may now refill its buffers."""
-        if len(self.pending) == 1:
-            self.pending, self.used = [[x.take(slice(self.used, None)) for x in self.pending[0]]], 0
-        if self.pending:
-            self.pending[-1] = [Column(x.values.copy(), x.levels) for x in self.pending[-1]]
+    def between(self, start: int, stop: int) -> list[list[Column]]:
+        """These examples, as parts of chunks."""
+        first, last = bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)
+        return [
+            [x.take(slice(max(start - at, 0), stop - at)) for x in columns]
+            for at, columns in zip(self.starts[first:last], self.kept[first:last], strict=True)
+        ]
 
-    def in_groups(self, batches: list[Any], batch: int, shards: int) -> Iterator[list[Any]]:
-        """Groups the batches that are padded together."""
-        limit = (
-            _GROUP_ELEMENTS // (shards * sum((field.size(batch) for field in self.fields), 1)) + 1
-        )
-        return (batches[i : i + limit] for i in range(0, len(batches), limit))
-
-    def plans(self, batch: int, shards: int) -> Iterator[np.ndarray]:
-        capacities = np.array([size for field in self.fields for size in field.capacities], int)
-        oversized: list[Any] = []
-
-        def fitting() -> Iterator[np.ndarray]:
-            for sizes in self.sizes():
-                (over,) = np.nonzero((sizes > capacities[:, None]).any(0))
-                yield sizes[:, : over[0]] if len(over) else sizes
-                if len(over):
-                    oversized.extend([self.count - sizes.shape[1] + over[0], sizes[:, over[0]]])
-                    return
-
-        limits = batch, capacities.tolist()
-        if shards == 1:
-            for counts in packing.pack_one_shard(fitting(), *limits):
-                for some in self.in_groups(counts, batch, 1):
-                    yield np.repeat(np.arange(len(some)), some)
+    def take(self, order: range | np.ndarray) -> list[Flat]:
+        if isinstance(order, range):
+            chunks, within = self.between(order.start, order.stop), None
         else:
-            for shard_ids in packing.pack_chunks(fitting(), *limits, shards):
-                for some in self.in_groups(shard_ids, batch, shards):
-                    yield np.concatenate([x + i * shards for i, x in enumerate(some)])
-        if oversized:
-            refuse_oversized(self.fields, *oversized)
+            chunks, within = self.between(order.min(), order.max() + 1), order - order.min()
+        return [_flat(parts, within) for parts in zip(*chunks, strict=True)]
 
-    def next_rows(self, count: int) -> list[list[Column]]:
-        """Removes `count` examples from those that are pending."""
-        taken = []
-        while count:
-            rows = slice(self.used, min(self.used + count, self.pending[0][0].rows))
-            taken.append([x.take(rows) for x in self.pending[0]])
-            count, self.used = count - (rows.stop - rows.start), rows.stop
-            if self.used == self.pending[0][0].rows:
-                self.pending, self.used = self.pending[1:], 0
-        return taken
-
-    def take(self, count: int, order: np.ndarray | None) -> list[Flat]:
-        return [_flat(parts, order) for parts in zip(*self.next_rows(count), strict=True)]
+    def drop(self, count: int) -> None:
+        self.kept = self.between(count, self.starts[-1])
+        self.starts = [0, *itertools.accumulate(columns[0].rows for columns in self.kept)]
 
 
 def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
@@ -150,11 +116,12 @@ def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
 
 
 def _reordered(x: np.ndarray, offsets: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """The sequences of `x` in another order. As binary strings, Arrow copies each whole."""
-    if not x.size:
-        return x
+    """The sequences `order` of `x`. As binary strings, Arrow copies each whole."""
+    rows = int((offsets[order + 1] - offsets[order]).sum())
+    if not x.size or not rows:
+        return np.zeros((rows, *x.shape[1:]), x.dtype)
     pa = host.require("pyarrow", "arrow")
     starts = offsets.astype(np.int64) * (x.nbytes // len(x))
     buffers = [None, pa.py_buffer(starts), pa.py_buffer(np.ascontiguousarray(x))]
-    pieces = pa.Array.from_buffers(pa.large_binary(), len(order), buffers).take(order)
-    return np.frombuffer(pieces.buffers()[2], x.dtype, x.size).reshape(x.shape)
+    pieces = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(order)
+    return np.frombuffer(pieces.buffers()[2], x.dtype, rows * x[0].size).reshape(rows, *x.shape[1:])

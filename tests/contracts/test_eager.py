@@ -98,7 +98,7 @@ EVERYDAY = {
     "embedding_bag": lambda r: js.embedding_bag(TABLE, ids(r), weights=r),
     "scatter_add": lambda r: js.scatter_add(np.ones((len(r), 3), np.float32), ids(r), r),
     "searchsorted": lambda r: js.searchsorted(js.sort(r), r),
-    "cartesian": lambda r: js.cartesian(r, js.top_k(r, 2).values, capacity=2 * r.capacity),
+    "cartesian": lambda r: js.cartesian(r, js.top_k(r, 2).values, capacity=2 * len(r.flat_values)),
     "allclose": lambda r: (js.allclose(r, r), js.allclose(r, r + 1)),
     "group_by": lambda r: js.group_by(
         {"r": r, "x": r.lengths}, np.arange(len(r)) % 5, 4, drop=True

@@ -15,7 +15,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxseq as js
-from tests.interop.released import write
+from jaxseq._data import resuming
+from tests.interop.released import stream, write
 from tests.support import assert_trees_close, normal
 
 RELEASES = sorted(Path(write.__file__).parent.glob("*/interface.json"))
@@ -93,3 +94,12 @@ def test_a_checkpoint_opens(release, state):
 def test_an_export_runs(release, state):
     exported = jax.export.deserialize(bytearray((release / "model.export").read_bytes()))
     assert_same(exported.call(state), write.model(state))
+
+
+@pytest.mark.parametrize("source", stream.SOURCES)
+@pytest.mark.parametrize("version", range(1, resuming.VERSION + 1))
+def test_a_stored_stream_resumes(version, source):
+    path = Path(stream.__file__).with_name(f"stream-{version}.json")
+    stored, batches = json.loads(path.read_bytes())[source], stream.stream(source)
+    batches.set_state(stored["state"])
+    assert stream.describe(batches) == stored["rest"]

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxseq as js
-from jaxseq._data import tables
+from jaxseq._data import table_readers, tables
 from tests.interop.test_batches import EXAMPLES, SIZES
 from tests.support import assert_trees_close, lists
 
@@ -86,7 +86,8 @@ SOURCES = {
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_table_gives_the_batches_of_its_rows(source, shards, tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "_ROWS", 16)
-    assert isinstance(tables.as_source(SOURCES[source](tmp_path), []), tables.Tables)
+    given = SOURCES[source](tmp_path)
+    assert table_readers.is_table(given) or table_readers.is_table(next(given))
     assert_same_batches(SOURCES[source](tmp_path), EXAMPLES, **SIZES, num_shards=shards)
 
 
@@ -153,11 +154,11 @@ def test_many_rows_are_dealt_to_the_least_loaded_shard_with_room(limits, shards)
     assert_same_batches(chunks, rows, **options)
 
 
-@pytest.mark.parametrize("shards", [None, 4])
-def test_python_takes_no_step_for_each_row(shards):
+@pytest.mark.parametrize("open_batches", [1, 4])
+def test_python_takes_no_step_for_each_row(open_batches):
     def lines_run(count):
         tokens = pa.ListArray.from_arrays(np.arange(10 * count + 1) * 5 // 2, np.ones(25 * count))
-        options = {"capacity": {"x": count}, "num_sequences": count, "num_shards": shards}
+        options = {"capacity": {"x": count}, "num_sequences": count, "open_batches": open_batches}
         stream, lines = js.batches(pa.table({"x": tokens}), **options), itertools.count()
 
         def trace(*_):
