@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators device-check api docs notebooks dist
+.PHONY: demo search generate finetune recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators device-check api docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -17,6 +17,14 @@ demo: $(VENV)/.has-examples
 # make search QUERY='parse a date' MODEL=folder
 search: $(VENV)/.has-search
 	$(BIN)/python examples/semantic_search.py $(if $(MODEL),--model "$$MODEL") -- "$$QUERY"
+
+# make generate ARGS='"Name a color." "Count to five." --model folder'
+generate: $(VENV)/.has-generate
+	$(BIN)/python examples/generate.py $(ARGS)
+
+# If it is interrupted, run it again and it resumes.
+finetune: $(VENV)/.has-finetune
+	$(BIN)/python examples/finetune.py $(ARGS)
 
 # Run it again with a larger ARGS='--epochs 12', and it resumes.
 recommender: $(VENV)/.has-recommender

@@ -9,7 +9,7 @@ from benchmarks import measure
 # These register their workloads, in the order of the report.
 from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
 from benchmarks import convolution, graphs, tables, alignment  # noqa: F401  # isort: skip
-from benchmarks import pairs, model  # noqa: F401  # isort: skip
+from benchmarks import pairs, model, generation  # noqa: F401  # isort: skip
 from benchmarks.workload import WORKLOADS
 
 

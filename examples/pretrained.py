@@ -37,14 +37,19 @@ def locate(name, files):
     return paths
 
 
-def read_settings(name, files):
-    """What each of these JSON files holds, or `{}` if the model has no such file."""
+def read_optional(name, files):
+    """The text of each of these files, or None if the model has no such file."""
     folder = name
     if not Path(name).is_dir():
         with downloading(name, files):
             folder = huggingface_hub.snapshot_download(name, allow_patterns=files)
     paths = [Path(folder, file) for file in files]
-    return [json.loads(path.read_bytes()) if path.is_file() else {} for path in paths]
+    return [path.read_text("utf-8") if path.is_file() else None for path in paths]
+
+
+def read_settings(name, files):
+    """What each of these JSON files holds, or `{}` if the model has no such file."""
+    return [json.loads(text or "{}") for text in read_optional(name, files)]
 
 
 def require(name, settings, **supported):

@@ -20,6 +20,8 @@ contracts/test_properties.py
 contracts/test_sharding.py
 contracts/test_types.py::test_mypy
 interop/test_batches.py::test_an_endless_stream
+interop/test_resuming.py::test_a_grain
+interop/test_resuming.py::test_an_example_goes
 kernels/test_memory.py
 kernels/test_paths.py
 ops/test_alignment.py
@@ -37,6 +39,7 @@ ops/test_pairs.py
 ops/test_recurrent.py
 ops/test_traps.py
 reference/test_golden.py
+reference/test_llama.py
 reference/test_minilm.py
 test_device_check.py
 test_docs.py

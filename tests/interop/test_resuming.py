@@ -161,7 +161,7 @@ GRAIN = {
 @pytest.mark.parametrize(("shards", "max_open"), [(None, 1), (2, 3)])
 @pytest.mark.parametrize("source", GRAIN)
 def test_a_grain_pipeline_that_shuffles_and_filters(source, shards, max_open):
-    states = assert_resumes(GRAIN[source], **SIZES, num_shards=shards, open_batches=max_open)
+    states = assert_resumes(GRAIN[source], 4, **SIZES, num_shards=shards, open_batches=max_open)
     assert states[-1]["source"]["position"] > 0
     assert max(len(json.dumps(state)) for state in states) < 2000
 
