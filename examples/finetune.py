@@ -123,7 +123,7 @@ def main(arguments=None):
         "--model", default=llama.MODEL, metavar="NAME_OR_FOLDER", help="%(default)s"
     )
     parser.add_argument("--folder", type=Path, default="build/finetune", help="for the saves")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args(arguments)
     chat, (params, config) = Chat(options.model), llama.load(options.model)
     require(options.model, *read_settings(options.model, ["config.json"]), attention_dropout=[0])

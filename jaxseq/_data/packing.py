@@ -17,6 +17,8 @@ _BITS = 48
 _GUARD = 2 ** (_BITS - 1)
 _MIN_RUN, _MAX_RUN = 16, 1024  # For which it pays to test the older batches with NumPy.
 _LOAD, _ID, _FREE = range(3)  # A shard is a list of these.
+_Ends = Sequence[tuple[Sequence[int], int]]
+"""For rows and for each capacity: the prefix sums over the examples, and its bit field's shift."""
 
 
 class TooLarge(Exception):
@@ -86,33 +88,48 @@ class Packer:
         self.repeats.append(1)
         self.count += 1
 
-    def _add_run(self, sizes: np.ndarray, ends: Sequence[Sequence[int]], start: int) -> int:
+    def _run_end(self, free: int, ends: _Ends, start: int) -> int:
+        """Where the examples from `start` on have used up `free`."""
+        stop = len(ends[0][0]) - 1
+        for end, shift in ends:
+            stop = bisect.bisect(end, end[start] + (free >> shift) % _GUARD, start, stop + 1) - 1
+        return stop
+
+    def _add_run(self, sizes: np.ndarray, ends: _Ends, start: int) -> int:
         """Adds those from `start` on that follow the last into its batch. Returns their end."""
         age = self.ids[-1] - self.closed
-        shard, stop = self.open[age][0], len(ends[0]) - 1
-        for end, shift in zip(ends, self.shifts, strict=True):
-            limit = end[start] + (shard[_FREE] >> shift) % _GUARD
-            stop = bisect.bisect(end, limit, start, stop + 1) - 1
+        shard = self.open[age][0]
+        stop = self._run_end(shard[_FREE], ends, start)
         if age:  # The run ends at the first example that an older batch has space for.
             if stop - start < _MIN_RUN:
                 return start
             stop = min(stop, start + _MAX_RUN)
             older = [[(x[_FREE] >> n) % _GUARD for n in self.shifts] for (x,) in self.open[:age]]
-            free = np.array([x[1:] for x in older if x[0]], np.int64)
-            if (
-                len(free)
-                and (fits := (sizes[:, start:stop] <= free[..., None]).all(1).any(0)).any()
-            ):
-                stop = start + int(fits.argmax())
-        shard[_FREE] -= _as_bit_fields(0, [end[stop] - end[start] for end in ends])
+            if free := [x[1:] for x in older if x[0]]:
+                fits = (sizes[:, start:stop] <= np.array(free, int)[..., None]).all(1).any(0)
+                stop = start + int(fits.argmax()) if fits.any() else stop
+        shard[_FREE] -= sum((end[stop] - end[start]) << shift for end, shift in ends)
         self.repeats[-1] += stop - start
         self.count += stop - start
         return stop
 
+    def _add_whole_batches(self, ends: _Ends, start: int) -> int:
+        """Closes the one open batch, and adds all that the examples from `start` on fill."""
+        first, counts = start, []
+        while start < (stop := self._run_end(self.empty, ends, start)) < len(ends[0][0]) - 1:
+            counts.append(stop - start)
+            start = stop
+        self.close_all()
+        self.ids += range(self.closed, self.closed + len(counts))
+        self.repeats += counts
+        self.closed, self.count = self.closed + len(counts), self.count + start - first
+        return start
+
     def add_all(self, sizes: np.ndarray) -> None:
         """`add` for each column of `sizes`. With one shard it takes whole runs at a time."""
         start, total = 0, sizes.shape[1]
-        ends = [range(total + 1), *(host.offsets_of(row).data for row in sizes)]
+        sums = range(total + 1), *(host.offsets_of(row).data for row in sizes)
+        ends = list(zip(sums, self.shifts, strict=True))
         singly = 1 if self.shards == 1 else total
         while start < total:
             for example in sizes[:, start : start + singly].T.tolist():
@@ -120,5 +137,7 @@ class Packer:
             start += singly
             if start < total and self.count > self.last_skipped + 1:
                 stop = self._add_run(sizes, ends, start)
+                if self.max_open == 1 and stop < total:
+                    stop = self._add_whole_batches(ends, stop)
                 is_scattered = self.max_open > 1 and stop - start < _MIN_RUN
                 start, singly = stop, _MIN_RUN if is_scattered else 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxseq._core.ragged import nest
+from jaxseq._core.ragged import Ragged
 from jaxseq._data import host, resuming, table_readers
 from jaxseq._data.fields import Field, Schema
 from jaxseq._data.packing import Packer, TooLarge
@@ -131,16 +131,20 @@ class _Run:
 
     def padded(self, source: Rows | Tables, order: Any, bounds: np.ndarray) -> Iterator[Batch]:
         """The window's examples `order`, with a shard between each two `bounds`."""
-        stacks = {}
+        leading = ((len(bounds) - 1) // self.shards, *([self.shards] if self.num_shards else []))
+        columns = []
         for field, (parts, levels) in zip(self.schema.fields, source.take(order), strict=True):
             values = field.narrowed(parts, levels, lambda row: self.first + order[row])
-            stacks[field.name] = field.pack(values, levels, bounds, self.rows)
-        masks = np.arange(self.rows) < (bounds[1:] - bounds[:-1])[:, None]
-        for start in range(0, len(masks), self.shards):
-            at = slice(start, start + self.shards) if self.num_shards else start
-            data = {key: nest(xs[-1][at], [x[at] for x in xs[:-1]]) for key, xs in stacks.items()}
+            stacks = field.pack(values, levels, bounds, self.rows)
+            column, *offsets = (x.reshape(*leading, *x.shape[1:]) for x in reversed(stacks))
+            for level in offsets:
+                column = map(Ragged.unchecked, column, level)
+            columns.append(column)
+        masks = np.arange(self.rows) < (bounds[1:] - bounds[:-1]).reshape(*leading, 1)
+        names = [field.name for field in self.schema.fields]
+        for mask, *data in zip(masks, *columns, strict=True):
             self.yielded += 1
-            yield Batch(data, masks[at])
+            yield Batch(dict(zip(names, data, strict=True)), mask)
 
 
 def _count_leading(flags: np.ndarray) -> int:
