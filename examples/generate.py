@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a sc
 from examples import llama
 from examples.chat import Chat, Sampling
 
-CHUNK = 256  # Tokens in a step that reads prompts.
+MIN_CHUNK, MAX_CHUNK = 64, 512  # Tokens in a step that reads prompts.
 PROMPTS = [
     "What is the capital of France?",
     "Write a Python function that reverses a string.",
@@ -92,10 +92,10 @@ class Room:
     answer: list = dataclasses.field(default_factory=list)
 
 
-def take_tokens(rooms):
+def take_tokens(rooms, chunk):
     """As many unread tokens as a step holds, first from prompts, so that chunks are full."""
     is_decoding = sum(len(room.unread) for room in rooms) <= len(rooms)
-    capacity = left = len(rooms) if is_decoding else max(CHUNK, len(rooms))
+    capacity = left = len(rooms) if is_decoding else max(chunk, len(rooms))
     parts = {}
     for i, room in sorted(enumerate(rooms), key=lambda x: (bool(x[1].answer), x[1].request)):
         parts[i], room.unread = room.unread[:left], room.unread[left:]
@@ -113,10 +113,11 @@ def generate(params, config, prompts, max_tokens, sampling, stop=(), rooms=8, se
         )
     waiting = (Room(i, unread=list(prompt)) for i, prompt in enumerate(prompts))
     rooms = list(itertools.islice(waiting, rooms))
+    chunk = min(max(sum(len(room.unread) for room in rooms), MIN_CHUNK), MAX_CHUNK)
     cache, key = empty_cache(config, len(rooms), room_size), jax.random.key(seed)
     while any(room.unread for room in rooms):
         filled, requests = np.int32([(room.filled, room.request) for room in rooms]).T
-        tokens = take_tokens(rooms)
+        tokens = take_tokens(rooms, chunk)
         cache, drawn = step(
             params, cache, filled, tokens, key, requests, config=config, sampling=sampling
         )

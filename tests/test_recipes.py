@@ -96,3 +96,24 @@ def test_shuffles_samples_and_crops_are_uniform(recipes):
         assert set(drawn.ravel()) - {-1} == set(lists(r)[sequence])
         assert len(counts) == outcomes
         assert abs(counts - 1200 / outcomes).max() < 4 * (1200 / outcomes) ** 0.5
+
+
+def test_the_chunked_loss_and_each_answers_log_probability(recipes):
+    hidden, prompts = random_batch([5, 0, 9, 3], (4,), 20), np.array([2, 0, 9, 1])
+    hidden, head = hidden * 1, normal(4, 7)  # An op's result has a finite tail.
+    targets = hidden.with_values(np.arange(20) % 7)
+
+    def ours(head):
+        log_probs = recipes.token_log_probs(hidden, head, targets, chunk=8)
+        return recipes.answer_log_probs(log_probs, prompts)
+
+    def plain(head):
+        totals = []
+        for x, y, n in zip(hidden, targets, prompts, strict=True):
+            totals.append(jax.nn.log_softmax(x @ head)[np.arange(len(y)), y][max(n - 1, 0) :].sum())
+        return jax.numpy.stack(totals)
+
+    assert_close(jax.jit(ours)(head), plain(head))
+    assert_close(jax.jit(jax.jacrev(ours))(head), jax.jacrev(plain)(head))
+    margins = np.subtract(*np.split(np.asarray(plain(head)), 2))
+    assert_close(recipes.dpo_loss(ours(head), 0), np.log1p(np.exp(-0.1 * margins)).mean())

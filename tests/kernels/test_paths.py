@@ -306,15 +306,15 @@ def test_a_large_k_on_data_that_leaves_few_survivors_or_many(dtype):
 )
 @on_every_platform
 def test_ragged_top_k(k, row, dtype):
-    x = awkward_values((1003, *row), jnp.dtype(dtype))
+    x = awkward_values((4103, *row), jnp.dtype(dtype))
     with jax.enable_x64(dtype.endswith("64")):
-        r, largest = js.Ragged(x, offsets_of([0, 684, 32, 33, 1, 0, 150, 30, 70, 0])), k % 2 == 1
+        r, largest = js.Ragged(x, offsets_of([0, 3784, 32, 33, 1, 0, 150, 30, 70, 0])), k % 2 == 1
         (values, indices), kth = jax.jit(
             lambda r: (js.top_k(r, k, largest=largest), js.kth_value(r, k, largest=largest))
         )(r)
     expected = [order(s, largest)[:k] for s in rows(r)]
     chosen = [np.take_along_axis(s, i, 0) for s, i in zip(rows(r), expected, strict=True)]
-    assert indices.capacity == min(1003, 10 * k)
+    assert indices.capacity == min(4103, 10 * k)
     assert_rows(indices, expected)
     assert_rows(values, chosen, 0)
     assert_rows(kth, [s[-1] if len(s) else np.zeros(row) for s in chosen], 0)
@@ -346,7 +346,8 @@ LARGE_OPS = {
     "associative_scan": lambda r: js.associative_scan(jnp.maximum, r),
     "cumsum": js.cumsum,
     "sort": js.sort,
-    "top_k": lambda r: js.top_k(r, 70).values,
+    "top_k by tournament": lambda r: js.top_k(r, 5).values,
+    "top_k by radix select": lambda r: js.top_k(r, 70).values,
     "dense top_k": lambda r: js.top_k(js.reverse(r).values, 130).values,
     "hot scalars": hot_gather,
     "hot rows": lambda r: hot_gather(js.windows(r, 8)),

@@ -17,6 +17,7 @@ from jaxseq._kernels.top_k.cpu.rows import largest_keys, radix_select
 
 # Up to here, a round for each result beats a pass over the buffer for each bit of the key.
 _SMALL_K = 32
+_MAX_SORTED = 4096  # So few keys are sorted in under a millisecond, which compiles twice as fast.
 
 
 def _by_tournament(keys: Array, offsets: Array, result_offsets: Array, k: int, size: int) -> Array:
@@ -91,7 +92,7 @@ def _by_radix_select(
 
 def _beats_sorting(keys: Array, offsets: Array, _: Array, *, k: int, capacity: int) -> bool:
     """Not for a k so large that the result has the capacity of the input."""
-    return k <= _SMALL_K or (len(offsets) - 1) * k <= len(keys)
+    return len(keys) > _MAX_SORTED and (k <= _SMALL_K or (len(offsets) - 1) * k <= len(keys))
 
 
 @platform.only_if(_beats_sorting)
