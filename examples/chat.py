@@ -9,6 +9,13 @@ from tokenizers import Tokenizer
 
 from examples.pretrained import locate, read_optional, require
 
+# Of generation_config.json. Beside these and `Sampling`, every setting must be off.
+KNOWN = [
+    *("do_sample", "bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
+    *("use_cache", "cache_implementation", "transformers_version", "_from_model_config"),
+]
+NEUTRAL = {"repetition_penalty": 1, "length_penalty": 1, "typical_p": 1, "num_beams": 1}
+
 
 class Sampling(NamedTuple):
     """The defaults are those that SmolLM2's model card suggests, with transformers' `top_k`."""
@@ -33,13 +40,10 @@ class Chat:
         source, *texts = read_optional(name, ["chat_template.jinja", *files])
         of_model, given, of_tokenizer = (json.loads(text or "{}") for text in texts)
 
-        require(name, given, repetition_penalty=[1, None], no_repeat_ngram_size=[0, None])
-        require(name, given, num_beams=[1, None], min_p=[0, None], typical_p=[1, None])
-        require(name, given, min_length=[0, None], min_new_tokens=[0, None])
-        require(name, given, suppress_tokens=[None], bad_words_ids=[None], sequence_bias=[None])
-        self.sampling = Sampling(
-            **{x: given[x] for x in Sampling._fields if given.get(x) is not None}
-        )
+        others = given.keys() - {*Sampling._fields, *KNOWN}
+        require(name, given, **{key: [None, NEUTRAL.get(key, 0)] for key in sorted(others)})
+        chosen = {key: given[key] for key in Sampling._fields if given.get(key) is not None}
+        self.sampling = Sampling(**chosen)
         if given.get("do_sample") is False:
             self.sampling = self.sampling._replace(temperature=0.0)
         stop = {**of_model, **given}.get("eos_token_id")

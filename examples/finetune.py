@@ -68,9 +68,8 @@ def total_loss(lora, params, config, tokens, answer):
 
     @jax.checkpoint  # Or the backward pass would keep the logits of every chunk.
     def token_loss(pair):
-        return optax.softmax_cross_entropy_with_integer_labels(
-            llama.logits(params, pair[0]), pair[1]
-        )
+        logits = llama.logits(params, pair[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, pair[1])
 
     losses = jax.lax.map(token_loss, (hidden.values, answer.values), batch_size=LOSS_CHUNK)
     return answer.with_values(losses).sum()
@@ -119,9 +118,7 @@ def train(params, config, examples, steps, folder, model_name):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default=llama.MODEL, metavar="NAME_OR_FOLDER", help="%(default)s"
-    )
+    parser.add_argument("--model", default=llama.MODEL, help="a name or a folder: %(default)s")
     parser.add_argument("--folder", type=Path, default="build/finetune", help="for the saves")
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args(arguments)

@@ -45,9 +45,8 @@ def feed(params, config, cache, filled, tokens):
 
     def attend(cache, layer, *qkv):
         q, k, v = (js.Ragged(x, new_offsets) for x in qkv)
-        keys, values = (
-            js.Ragged(x, jnp.pad(layer * layer_size + room_offsets, (1, 0))) for x in cache
-        )
+        offsets = jnp.pad(layer * layer_size + room_offsets, (1, 0))
+        keys, values = (js.Ragged(x, offsets) for x in cache)
         keys, values = js.update_slice(keys, k, start), js.update_slice(values, v, start)
         mixed = js.attention(q, keys, values, causal=True, key_lengths=start + q.lengths)
         return (keys.values, values.values), mixed.values
@@ -72,9 +71,8 @@ def step(params, cache, filled, tokens, key, requests, *, config, sampling):
     cache, logits = feed(params, config, cache, filled, tokens)
 
     def draw(request, position, logits):  # The same draws, whatever else is in the batch.
-        return sample(
-            jax.random.fold_in(jax.random.fold_in(key, request), position), logits, sampling
-        )
+        own_key = jax.random.fold_in(jax.random.fold_in(key, request), position)
+        return sample(own_key, logits, sampling)
 
     return cache, jax.vmap(draw)(requests, filled + tokens.lengths, logits)
 
@@ -121,12 +119,10 @@ def generate(params, config, prompts, max_tokens, sampling, stop=(), rooms=8, se
         cache, drawn = step(
             params, cache, filled, tokens, key, requests, config=config, sampling=sampling
         )
-        for i, (count, token) in enumerate(
-            zip(tokens.lengths.tolist(), drawn.tolist(), strict=True)
-        ):
-            room = rooms[i]
-            room.filled += count
-            if not count or room.unread:
+        counts = tokens.lengths.tolist()
+        for i, (room, token) in enumerate(zip(rooms, drawn.tolist(), strict=True)):
+            room.filled += counts[i]
+            if not counts[i] or room.unread:
                 continue
             if token not in stop:
                 room.answer.append(token)
@@ -140,9 +136,7 @@ def generate(params, config, prompts, max_tokens, sampling, stop=(), rooms=8, se
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="*", default=PROMPTS)
-    parser.add_argument(
-        "--model", default=llama.MODEL, metavar="NAME_OR_FOLDER", help="%(default)s"
-    )
+    parser.add_argument("--model", default=llama.MODEL, help="a name or a folder: %(default)s")
     parser.add_argument("--max-tokens", type=int, default=80, help="of an answer: %(default)s")
     parser.add_argument("--rooms", type=int, default=4, help="requests at once: %(default)s")
     parser.add_argument("--temperature", type=float, help="0 takes the likeliest token")

@@ -228,7 +228,8 @@ def compilations(monkeypatch):
 
     for name in (name for name in js.__all__ if inspect.isfunction(getattr(js, name))):
         monkeypatch.setattr(js, name, counting(getattr(js, name)))
-    for name in ("map", "__getitem__", "__mul__", "__rtruediv__", "__matmul__"):
+    operators = "__getitem__", "__mul__", "__rtruediv__", "__matmul__", "__array_ufunc__"
+    for name in ("map", "mean", *operators):
         monkeypatch.setattr(js.Ragged, name, counting(getattr(js.Ragged, name)))
     return counts, counting
 

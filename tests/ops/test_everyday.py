@@ -260,7 +260,7 @@ TOO_SMALL = {
     "num_sequences is 0, but 3": lambda r: js.resize(r, num_sequences=0),
     "capacity is 9, but 10": lambda r: js.concatenate([r, r], axis=1, capacity=9),
     "capacity is 8, but 10": lambda r: js.concatenate([r, r], axis=0, capacity=8),
-    "capacity is 2, but 3 pieces": lambda r: js.split(r, r == 3, capacity=2),
+    "capacity is 2, but 3 subsequences": lambda r: js.split(r, r == 3, capacity=2),
     "capacity is 12, but 13": lambda r: js.cartesian(r, r, capacity=12)[1],
     "capacity is 1, but 5": lambda r: js.from_mask(*[js.to_padded(r, 3) > 0] * 2, capacity=1),
     "only 0 and 1, got 3": lambda r: js.from_mask(*[js.to_padded(r, 3)] * 2),

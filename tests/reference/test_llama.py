@@ -115,9 +115,10 @@ def test_it_answers_with_the_model_in_a_folder(tmp_path, capsys):
     chat = Chat(str(tmp_path))
     assert (chat.sampling.top_k, chat.stop) == (7, [2, 0])
     assert chat.prompt("Hi") == chat.encode("<|im_start|>Hi")
-    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
-    with pytest.raises(SystemExit, match="repetition_penalty"):
-        Chat(str(tmp_path))
+    for name in ("repetition_penalty", "eta_cutoff"):
+        (tmp_path / "generation_config.json").write_text(json.dumps({name: 0.5}))
+        with pytest.raises(SystemExit, match=name):
+            Chat(str(tmp_path))
 
 
 def test_training_learns_and_resumes_to_the_same_weights(tiny, tmp_path, monkeypatch):

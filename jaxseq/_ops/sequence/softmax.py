@@ -49,6 +49,10 @@ def _shift_features(x: Array, offsets: Array, axis: int) -> tuple[Array, Array, 
 def _softmax_of_features(x: Array, offsets: Array, *, axis: int, log: bool) -> Array:
     shifted, total, _ = _shift_features(x, offsets, axis)
     result = shifted - jnp.log(total) if log else jnp.exp(shifted) / total
+    if not log:
+        # This subtracts zero. Backward it centers the cotangent, whose mean would cost digits.
+        one = result.sum(axis, keepdims=True)
+        result -= lax.stop_gradient(result) * (one - lax.stop_gradient(one))
     return mask_tail(result, offsets).astype(dtypes.mean_dtype(x.dtype))
 
 
