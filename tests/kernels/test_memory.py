@@ -175,12 +175,13 @@ def assert_steps_touch_little(program, elements):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU runs these loops.")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8"])
-def test_serial_kernels_are_compiled_whole_and_work_in_place(dtype):
+@pytest.mark.parametrize("count", [1000, 2**14 - 1, 2**16])
+def test_serial_kernels_are_compiled_whole_and_work_in_place(count, dtype):
     def run(r):
-        return js.sum(r), js.argmax(r), js.cumsum(r), js.reverse(r), js.filter(r, r > 0)
+        return js.sum(r), js.var(r), js.argmax(r), js.cumsum(r), js.reverse(r), js.filter(r, r > 0)
 
     with jax.enable_x64(dtype == "float64"):
-        program = computations(run, batch(1000, 2**17, dtype=dtype))
+        program = computations(run, batch(count, 2**7 * count, dtype=dtype))
     text = "".join(program.values())
     assert text.count(" while(") == text.count('xla_cpu_small_call="true"')
     assert_steps_touch_little(program, 1000)

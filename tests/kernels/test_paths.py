@@ -101,7 +101,8 @@ def test_offsets_from_traced_lengths(count):
 @pytest.mark.parametrize(
     ("count", "capacity", "dtype"),
     [
-        *((*size, "float32") for size in [(3, 127), (3, 128), (9, 143), (9, 144)]),
+        *((*size, "float32") for size in [(3, 128), (3, 129), (9, 143), (9, 144)]),
+        *((count, 2**18 + 99, "float32") for count in (2**14 - 1, 2**14)),
         *((6, 5001, dtype) for dtype in ["float32", "bfloat16", "float64", "int8", "uint64"]),
     ],
 )
@@ -333,6 +334,18 @@ def test_ragged_sort(lengths, row, dtype):
         up, down = jax.jit(lambda r: (js.sort(r), js.argsort(r, descending=True)))(r)
     assert_rows(up, [np.sort(s, 0) for s in rows(r)], 0)
     assert_rows(down, [order(s, True) for s in rows(r)])
+
+
+@pytest.mark.parametrize("reach", [2**13, 2**13 + 1])
+def test_sorting_by_rows_with_a_sequence_that_just_fits_or_not(reach):
+    """The first row of 2**16 overlaps the second by 2**13. The tail crosses two more."""
+    lengths = [*skewed(300, 2**16 - 9), 9 + reach, 0, *[1] * 9, *[250] * 300]
+    sort = jax.jit(lambda r: (js.sort(r), js.argsort(r, descending=True)))
+    for capacity in (sum(lengths), 2**18 + 5):
+        r = js.from_lengths(awkward_values((capacity, 2), jnp.dtype("int32")), lengths)
+        up, down = sort(r)
+        assert_rows(up, [np.sort(s, 0) for s in rows(r)], 0)
+        assert_rows(down, [order(s, True) for s in rows(r)])
 
 
 def hot_gather(r):

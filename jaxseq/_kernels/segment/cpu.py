@@ -1,6 +1,5 @@
 """Segmented reductions on CPU, where XLA materializes the operand of a `reduce`."""
 
-import functools
 from typing import Any
 
 import jax
@@ -20,10 +19,23 @@ from jaxseq._base.indexing import (
 )
 from jaxseq._base.tracing import loops, platform
 from jaxseq._kernels.barrier.cpu import barrier_if_large
-from jaxseq._kernels.segment.tiles import ADD, Monoid, Term, plan, scatter_partials, tile_width
+from jaxseq._kernels.offsets.offset_math import segment_ids
+from jaxseq._kernels.segment.tiles import (
+    ADD,
+    Monoid,
+    Spans,
+    Term,
+    plan,
+    scatter_partials,
+    tile_width,
+)
 
-# From this mean length on, a serial loop over scalars beats tiles.
+# Up to this capacity, only the time to compile matters.
+_SMALL = 128
 _MIN_MEAN_LENGTH = 16
+# From this many sequences on, tiles on all cores beat the serial loop. XLA also stops compiling
+# that as a whole once its context has 128 KB.
+_MAX_SERIAL_BATCH = 2**14
 # LLVM unrolls a narrower vector into scalar code, and a wider one stops XLA from compiling the
 # loop as a whole: see `offsets/cpu.py`.
 _VECTOR_BYTES = 128
@@ -31,11 +43,14 @@ _VECTOR_BYTES = 128
 _TERMS_PER_LANE = 64
 
 
+def _are_long(capacity: int, batch: int) -> bool:
+    return batch > 0 and capacity >= max(_MIN_MEAN_LENGTH * batch, _SMALL + 1)
+
+
 def _are_long_scalars(x: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> bool:
-    batch = len(offsets) - 1
     if not isinstance(x, Array) or x.ndim > 1 or jax.tree.leaves(term):
         return False
-    return batch > 0 and len(x) >= max(_MIN_MEAN_LENGTH * batch, _VECTOR_BYTES)
+    return _are_long(len(x), len(offsets) - 1) and len(offsets) <= _MAX_SERIAL_BATCH
 
 
 @platform.only_if(_are_long_scalars)
@@ -75,34 +90,46 @@ def reduce_serially(x: Array, offsets: Array, term: Term, context: Any, *, monoi
         return totals.astype(dtype)
 
 
-def _max_width(xs: Any) -> int:
-    """Every column is compiled, and XLA fuses the producer of wide rows into at most 15 readers."""
-    if row_count(xs) <= 128:
-        return 2
-    return 8 if any(x.ndim > 1 for x in jax.tree.leaves(xs)) else 16
+def _reduce_spans(
+    spans: Spans, width: int, xs: Any, term: Term, context: Any, monoid: Monoid
+) -> Array:
+    """Combines the columns elementwise, which XLA fuses with the gathers and their producer."""
+
+    @jax.jit  # Traced once for all columns.
+    def column(j: Array) -> Array:
+        return spans.column(monoid, term, take_rows(xs, spans.slot(j)), j, context)
+
+    return reduce_pairwise(monoid.combine, list(map(column, np.arange(width, dtype=np.int32))))
+
+
+def _reduce_long(xs: Any, offsets: Array, term: Term, context: Any, monoid: Monoid) -> Array:
+    """Cuts each sequence into tiles from its own start, so that there are no heads.
+
+    Sequence i has the tiles from `offsets[i] // width + i` on, of which the last may be empty.
+    """
+    width = 12 if any(x.ndim > 1 for x in jax.tree.leaves(xs)) else 16
+    batch, (quotients, remainders) = len(offsets) - 1, jnp.divmod(offsets, width)
+    ids = segment_ids(quotients + iota(batch + 1), row_count(xs) // width + batch)
+    starts = (iota(len(ids)) - ids) * width + take_rows(remainders, ids)
+    tiles = Spans(starts, take_rows(offsets[1:], ids) - starts)
+    ids, tiles, context = barrier_if_large((ids, tiles, take_rows(context, ids)))
+    partials = _reduce_spans(tiles, width, xs, term, context, monoid)
+    total = jnp.full_like(partials[:batch], monoid.identity(partials.dtype))
+    return scatter_partials(monoid, total, ids, partials)
 
 
 def reduce_unrolled(xs: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> Array:
-    """Tiles as by default, but combines their columns elementwise, which XLA fuses."""
+    """Tiles, with each column compiled. XLA fuses a producer of rows into at most 15 of them."""
     capacity, batch = row_count(xs), len(offsets) - 1
-    width = tile_width(capacity, batch, _max_width(xs))
-    heads, tiles, tile_ids = plan(offsets, capacity, width)
-    tile_ids, head_counts, tile_counts = barrier_if_large((tile_ids, heads.counts, tiles.counts))
+    if _are_long(capacity, batch):
+        return _reduce_long(xs, offsets, term, context, monoid)
+    width = tile_width(capacity, batch, 2 if capacity <= _SMALL else 8)
+    heads, tiles, ids = plan(offsets, capacity, width)
+    ids, head_counts, tile_counts = barrier_if_large((ids, heads.counts, tiles.counts))
     heads, tiles = heads._replace(counts=head_counts), tiles._replace(counts=tile_counts)
-
-    @jax.jit  # Traced once for all columns.
-    def head_column(j: Array) -> Array:
-        return heads.column(monoid, term, take_rows(xs, heads.slot(j)), j, context)
-
-    columns = np.arange(width, dtype=np.int32)
-    total = reduce_pairwise(monoid.combine, list(map(head_column, columns[:-1])))
+    total = _reduce_spans(heads, width - 1, xs, term, context, monoid)
     if capacity < width or batch == 0:
         return total
-
-    def tile_rows(j: int) -> Any:
-        return jax.tree.map(lambda x: lax.slice_in_dim(x, capacity % width + j, None, width), xs)
-
-    tile_context = barrier_if_large(take_rows(context, tile_ids))
-    tile_column = jax.jit(functools.partial(tiles.column, monoid, term))
-    terms = [tile_column(tile_rows(int(j)), j, tile_context) for j in columns]
-    return scatter_partials(monoid, total, tile_ids, reduce_pairwise(monoid.combine, terms))
+    context = barrier_if_large(take_rows(context, ids))
+    partials = _reduce_spans(tiles, width, xs, term, context, monoid)
+    return scatter_partials(monoid, total, ids, partials)

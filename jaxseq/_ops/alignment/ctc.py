@@ -3,12 +3,12 @@
 The loss is the forward-backward algorithm over the states s of `ctc_trellis`. With e_t(s) the
 log-probability that s emits frame t,
 
-    log_alpha_t(s) = logsumexp over the predecessors r of s of  log_alpha_{t-1}(r) + e_{t-1}(r)
+    log_alpha_t(s) = e_t(s) + logsumexp over the predecessors r of s of  log_alpha_{t-1}(r)
     log_beta_t(s) = logsumexp over the successors r of s of  log_beta_{t+1}(r) + e_{t+1}(r)
-    d log p / d e_t(s) = posterior_t(s) = softmax over s of  log_alpha_t + e_t + log_beta_t.
+    d log p / d e_t(s) = posterior_t(s) = softmax over s of  log_alpha_t + log_beta_t.
 
-Both leave out frame t itself, and every step subtracts its maximum. Forced alignment is the Viterbi
-algorithm: the same forward pass with max, and a backtrace.
+Every step subtracts its maximum. Forced alignment is the Viterbi algorithm: the same forward pass
+with max, and a backtrace.
 """
 
 from typing import Any
@@ -48,7 +48,7 @@ def _recursion(emissions: Emissions, first_blank: Array, offsets: Array, reverse
         incoming = ctc_trellis.transition(states, emission.is_repeat, log_space.logaddexp, reverse)
         states, maximum = log_space.subtract_max(incoming + emission.scores())
         log_scale = None if reverse else _kahan_add(log_scale[0], log_scale[1], maximum)
-        return (states, log_scale), incoming
+        return (states, log_scale), incoming if reverse else states
 
     zeros = jnp.zeros_like(first_blank, emissions.blank.dtype)
     init = ctc_trellis.initial_states(first_blank, emissions), None if reverse else (zeros, zeros)
@@ -72,9 +72,11 @@ def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     emissions, label_lengths, offsets = primals
     result, log_alpha = _forward(*primals)
     log_beta = _recursion(emissions, label_lengths, offsets, True)[1]
-    posterior = log_space.softmax(log_alpha + emissions.scores() + log_beta)
-    blanks, labels = jnp.split(posterior, [emissions.is_repeat.shape[1]], 1)
+    scores = log_alpha + log_beta
+    weights = jnp.exp(scores - lax.stop_gradient(scores.max(1, keepdims=True)))
+    blanks, labels = jnp.split(weights, [emissions.is_repeat.shape[1]], 1)
     per_frame = blanks.sum(1) * tangents[0].blank + (labels * tangents[0].labels).sum(1)
+    per_frame /= blanks.sum(1) + labels.sum(1)
     return result, segment_sum(per_frame, offsets)
 
 

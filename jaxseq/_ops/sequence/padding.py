@@ -108,10 +108,12 @@ def _to_padded(
 ) -> Array:
     starts, lengths = ranges.from_offsets(offsets)
     positions = iota(length)[None] - (jnp.maximum(length - lengths, 0)[:, None] if left else 0)
-    real = in_range(positions, lengths[:, None])
-    rows = ranges.read(x, jnp.where(real, starts[:, None] + positions, -1), repeats=1)
     fits = validity.is_readable(offsets, len(x)) & (truncate | (lengths <= length))
-    return where_rows(fits, where_rows(real, rows, fill), dtypes.missing(x.dtype))
+    real = in_range(positions, where_rows(fits, lengths)[:, None])
+    slots = jnp.where(real, starts[:, None] + positions, -1)
+    fill = jnp.broadcast_to(fill, (len(fits), 1, *x.shape[1:]))
+    fill = where_rows(fits, fill, dtypes.missing(x.dtype))
+    return where_rows(in_range(slots, len(x)), gather(x, slots, repeats=1), fill)
 
 
 def to_padded(

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import any_true, iota, reduce_pairwise, take_rows
 from jaxseq._base.tracing import loops
+from jaxseq._kernels.barrier.cpu import barrier_if_large
 from jaxseq._kernels.sort.cpu import sort_with_indices
 from jaxseq._kernels.sort.order import flip_negatives, order_key
 from jaxseq._kernels.top_k.cpu import bitsets
@@ -64,7 +65,10 @@ def _by_block_maxima(x: Array, k: int, largest: bool, width: int) -> Array:
     whole = size - size % width
     key = functools.partial(order_key, flip=not largest)
     blocks = x[:, :whole].reshape(rows, -1, width)
-    maxima = key(blocks).max(2)
+    if x.dtype == jnp.int32:  # XLA does not vectorize a `max` that has nothing fused into it.
+        maxima = reduce_pairwise(lax.max, [key(x[:, j:whole:width]) for j in range(width)])
+    else:
+        maxima = key(blocks).max(2)
     best = lax.sort(largest_keys(maxima, k), is_stable=False)  # In index order, for stable ties.
     starts = jnp.pad(best * width, ((0, 0), (0, 1)), constant_values=whole)
     candidates = jax.vmap(take_rows)(blocks, best).reshape(rows, k * width)
@@ -92,9 +96,10 @@ def _column_maxima(x: Array, key: Callable[[Array], Array], columns: int) -> Arr
     lines = x.shape[1] // columns
     span = -(-lines // _FUSED_SLICES)
     starts = [min(i * span, lines - span) for i in range(_FUSED_SLICES)]
-    # XLA materializes what it reduces, so most of the work is elementwise.
+    # Most of the work is elementwise. Fused into the reduction, it would not be vectorized.
     slices = [key(x[:, start * columns : (start + span) * columns]) for start in starts]
-    return reduce_pairwise(lax.max, slices).reshape(len(x), span, columns).max(1)
+    maxima = barrier_if_large(reduce_pairwise(lax.max, slices))
+    return maxima.reshape(len(x), span, columns).max(1)
 
 
 def _by_threshold(x: Array, k: int, largest: bool) -> Array:

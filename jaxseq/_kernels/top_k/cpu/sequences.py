@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import iota, put_rows, take_rows
 from jaxseq._base.tracing import loops, platform
+from jaxseq._kernels.barrier.cpu import barrier_if_large
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.segment.segment_reduce import reduce
@@ -70,11 +71,12 @@ def _unordered_top_k(keys: Array, offsets: Array, counts: Array, size: int) -> A
     kth = radix_select(lambda x: count(lax.ge, x) >= counts, counts.astype(keys.dtype))
     threshold = offset_math.expand(kth, offsets, len(keys))
     # Of the ties with the k-th key, the earliest make up the count.
-    ties_before = offset_math.prefix_sums(keys == threshold)
+    is_above, is_tie = barrier_if_large((keys > threshold, keys == threshold))  # Frees `threshold`.
+    ties_before = offset_math.prefix_sums(is_tie)
     ties_needed = counts - count(lax.gt, kth)
     last_tie = take_rows(ties_before, offsets[:-1]) + ties_needed
     is_early = ties_before[:-1] < offset_math.expand(last_tie, offsets, len(keys))
-    return ranges.compact((keys > threshold) | ((keys == threshold) & is_early), offsets, size)[0]
+    return ranges.compact(is_above | (is_tie & is_early), offsets, size)[0]
 
 
 def _by_radix_select(
