@@ -8,7 +8,7 @@ PYTEST = $(BIN)/pytest -q -n auto --dist worksteal
 # Only the modules that get imported are compiled, on first use, so keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo search generate finetune recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench accelerators device-check api docs notebooks dist
+.PHONY: demo search generate finetune recommender transcribe parallel test test-exhaustive test-peers test-speech lint bench results accelerators device-check api docs notebooks dist
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -61,6 +61,10 @@ lint: $(VENV)/.has-lint
 # VENV=folder uses an environment that exists, such as conda's with its own torch.
 bench: $(VENV)/.has-benchmarks
 	$(BIN)/python -m benchmarks '$(FILTER)' $(ARGS)
+
+# Writes the figures in the README and the manual from benchmarks/results.
+results: $(VENV)/.has-docs
+	$(BIN)/python -m benchmarks.publish
 
 # Needs no device, but Python 3.12 or newer, and has an environment of its own.
 accelerators: .venv-accelerators/.ready

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks import eager, measure, report, suite, usability, variants
+from benchmarks import chart, eager, jobs, measure, report, suite, usability, variants
 from benchmarks.workload import DEVICE
 
 
@@ -22,7 +22,7 @@ def main():
         "filter", nargs="?", default="", help="a regular expression for 'family name lengths'"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="where to write")
-    parser.add_argument("--runs", type=int, default=5, help="of which the median counts")
+    parser.add_argument("--runs", type=int, default=3, help="of which the median counts")
     parser.add_argument("--one-core", action="store_true", help="also give the speed-up over one")
     parser.add_argument("--compare", type=Path, metavar="JSON", help="an earlier results.json")
     options = parser.parse_args()
@@ -35,48 +35,36 @@ def main():
         f"{platform.python_version()}, jax {jax.__version__}, torch {torch.__version__}, NumPy "
         f"{np.__version__}; {rates[0] / 1e9:.0f} GB/s read, {rates[1] / 1e9:.0f} GFLOP/s."
     )
-    lines, results = [], {"setup": setup, "workloads": []}
+    run = {"jax": jax.__version__, "setup": setup, "workloads": []}
 
-    def emit(text):
-        lines.append(text)
-        print(text, flush=True)
+    def save():
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "results.json").write_text(json.dumps(run, indent=1) + "\n")
+        (options.out / "results.md").write_text(report.page(run), encoding="utf-8")
 
-    emit(f"{setup}\n\n{report.HEADER}")
+    print(f"{setup}\n\n{report.table(report.COLUMNS, [])}")
     with suite.one_core() if options.one_core else contextlib.nullcontext() as pool:
-        for result in suite.run(pattern, rates, options.runs, pool):
-            results["workloads"].append(result)
-            emit(report.row(result))
-        worth = variants.measure_all(pattern, options.runs) if DEVICE == "cpu" else {}
-        alone = pool.apply(variants.measure_all, (pattern, options.runs)) if pool and worth else {}
-    if results["workloads"]:
-        emit(f"\n{report.summary(results['workloads'])}")
+        for case in suite.run(pattern, rates, options.runs, pool):
+            print(report.line(report.cells(case)), flush=True)
+            run["workloads"].append(case)
+            save()  # An interrupted run keeps what it has.
     if options.compare:
-        emit(f"\n{report.comparison(results['workloads'], saved)}")
-    if worth:
-        results["variants"] = {"all cores": worth, "one core": alone}
-        emit(f"\n{report.variants_table(worth, alone)}")
-    if ops := list(usability.run_ops(pattern)):
-        results["usability"] = ops
-        emit(f"\n{report.usability_table(ops)}")
-    if pattern.search("eager"):
-        results["eager"] = eager.measure(options.runs)
-        times = (
-            f"{x:.3g} s on {name} (must: {eager.MUSTS[name]})"
-            for name, x in results["eager"].items()
-        )
-        emit(f"\n{len(eager.ONE_LINERS)} eager one-liners take {', and '.join(times)}.")
-    if pattern.search("batches"):
-        results["batches"] = usability.batcher_rates()
-        rates = "; ".join(f"{rate:,.0f} as {name}" for name, rate in results["batches"].items())
-        emit(f"\n`batches`, examples a second: {rates}.")
-    if len(results) == 2 and not results["workloads"]:
+        print(f"\n{report.comparison(run['workloads'], saved)}")
+    others = {
+        "variants": DEVICE == "cpu" and variants.measure_all(pattern, options.runs),
+        "usability": list(usability.run_ops(pattern)),
+        "eager": pattern.search("eager") and eager.measure(options.runs),
+        "batches": pattern.search("batches") and usability.batcher_rates(),
+    }
+    if not run["workloads"] and not any(others.values()):
         parser.error(f"no benchmark matches {options.filter!r}")
-
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    (options.out / "results.md").write_text("\n".join(lines) + "\n")
-    if results["workloads"]:
-        report.chart(results["workloads"], options.out / "chart.png")
+    if any(others.values()):
+        print(f"\n{report.page({'setup': setup, **others})}")
+    run |= {name: results for name, results in others.items() if results}
+    save()
+    if cases := jobs.with_peer(run["workloads"]):
+        print(f"\nOver the fastest peer: {jobs.mean(jobs.ratios(cases)):.2f}, as a geometric mean.")
+        chart.save(cases, options.out / "chart.png")
 
 
 if __name__ == "__main__":

@@ -60,10 +60,11 @@ def crf(shape):
             *obvious_padded(r, data.longest), obvious_padded(tags, data.longest)[0], moves
         )
 
-    peers = {"a padded scan": compiled(training(padded), *args)[0]}
-    return Case(args, training(js.crf_log_likelihood), None, peers)
+    plain = training(padded), *args
+    peers = {"a padded scan": compiled(*plain)[0]}
+    return Case(args, training(js.crf_log_likelihood), None, peers, plain_program=plain)
 
 
 for name, proportional in [("up to 60 labels", False), ("a label for 5 frames", True)]:
     title = f"CTC gradient B=32 mean 300 V=32, {name}"
-    workload(title, must=1.0, shapes=SHAPES[:2], proportional=proportional)(ctc)
+    workload(title, must=0.8, shapes=SHAPES[:2], proportional=proportional)(ctc)

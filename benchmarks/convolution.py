@@ -19,9 +19,9 @@ def kernel(taps, inputs, outputs):
 
 def beside_dense(args, ours, theirs, shared, flops):
     """Only some rows agree: `shared` lists them in our result and in theirs."""
-    peer, _, scratch = compiled(theirs, *args)
-    name = f"dense lax conv, scratch {scratch:.0f} MB"
-    return Case(args, ours, None, {name: peer}, flops=flops, shared_rows=shared)
+    plain = theirs, *args
+    peers = {"dense lax conv": compiled(*plain)[0]}
+    return Case(args, ours, None, peers, flops=flops, shared_rows=shared, plain_program=plain)
 
 
 @workload("conv1d, wav2vec2's front end on 8 clips of 3 s", shapes=["log-normal"])

@@ -45,7 +45,8 @@ def session():
 
 
 def measure(runs):
-    """Seconds for all one-liners on about 90 sequences of mean 8, each run in a new process."""
-    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    """Seconds for all one-liners on about 90 sequences of mean 8, and their target."""
+    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # Each run starts afresh.
         sessions = [pool.apply(session) for _ in range(runs)]
-    return dict(zip(MUSTS, map(statistics.median, zip(*sessions, strict=True)), strict=True))
+    seconds = map(statistics.median, zip(*sessions, strict=True))
+    return {name: (x, must) for (name, must), x in zip(MUSTS.items(), seconds, strict=True)}

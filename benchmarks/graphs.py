@@ -42,6 +42,6 @@ def message_passing(shape, layers, graphs=256, mean=30, degree=4, size=64):
             else lambda _, nodes, edges: aggregate(nodes.values, nodes, edges)
         )
 
-    peer, seconds, _ = compiled(job(obvious), weights, nodes, numbered)
-    peers = {f"segment_sum, compiled in {seconds:.2f} s": peer}
-    return Case((weights, nodes, edges), job(ours), None, peers)
+    plain = job(obvious), weights, nodes, numbered
+    peers = {"segment_sum": compiled(*plain)[0]}
+    return Case((weights, nodes, edges), job(ours), None, peers, plain_program=plain)

@@ -42,19 +42,21 @@ def race(calls, runs=5, repeats=9):
 
 
 def compiled(fn, *args, donated=()):
-    """Returns a call of the compiled `fn`, its compile time in seconds and its scratch in MB."""
-    lowered = jax.jit(fn, donate_argnums=donated).lower(*args)
+    """Returns a call of the compiled `fn`, the seconds to trace and compile, and scratch MB."""
     start = time.perf_counter()
-    executable = lowered.compile()
-    seconds = time.perf_counter() - start
+    executable = jax.jit(fn, donate_argnums=donated).lower(*args).compile()
+    seconds = round(time.perf_counter() - start, 3)
     scratch = executable.memory_analysis().temp_size_in_bytes / 1e6
     return lambda: executable(*args), seconds, scratch
 
 
-def compile_seconds(fn, *args, donated=()):
-    """The time to compile `fn` from empty caches."""
-    jax.clear_caches()
-    return compiled(fn, *args, donated=donated)[1]
+def compiled_cold(fn, *args, donated=()):
+    """`compiled`, as the faster of two compilations from empty caches."""
+    results = []
+    for _ in range(2):
+        jax.clear_caches()
+        results.append(compiled(fn, *args, donated=donated))
+    return min(results, key=lambda result: result[1])
 
 
 def first_array(result):
@@ -83,30 +85,26 @@ def machine_rates():
 
 def run_workload(workload, rates, runs):
     case = workload.build()
-    jax.clear_caches()
-    start = time.perf_counter()
-    ours, seconds, scratch = compiled(case.jaxseq, *case.args, donated=case.donated)
-    first_call = time.perf_counter() - start
-    calls = {"jaxseq": case.whole or ours, **case.peers}
+    ours, seconds, scratch = compiled_cold(case.jaxseq, *case.args, donated=case.donated)
+    calls, plain_seconds = {"jaxseq": case.whole or ours, **case.peers}, None
     if case.obvious:
-        calls["obvious"] = compiled(case.obvious, *case.args)[0]
+        calls["obvious"], plain_seconds, _ = compiled_cold(case.obvious, *case.args)
     if case.whole_obvious:
         calls["obvious"] = case.whole_obvious
     if case.bucketed:
         calls["bucketed"] = case.bucketed
+    if case.plain_program:
+        plain_seconds = compiled_cold(*case.plain_program, donated=case.donated)[1]
     check_agreement(calls, case.tolerance, case.shared_rows)
     times = race(calls, runs)
-    peer = min(case.peers, key=times.get)
     return {
         "name": workload.name,
-        "family": workload.family,
         "lengths": workload.lengths,
-        "ms": times,
-        "peer": peer,
-        "ratio": times["jaxseq"] / times[peer],
+        "ms": {name: round(ms, 4) for name, ms in times.items()},
+        "peer": min(case.peers, key=times.get),
         "must": workload.must,
-        "floor_ms": 1e3 * max(case.bytes / rates[0], case.flops / rates[1]),
-        "compile_s": min(seconds, compile_seconds(case.jaxseq, *case.args, donated=case.donated)),
-        "trace_s": first_call - seconds,
-        "scratch_mb": scratch,
+        "floor_ms": round(1e3 * max(case.bytes / rates[0], case.flops / rates[1]), 3),
+        "compile_s": seconds,
+        "plain_compile_s": plain_seconds,
+        "scratch_mb": round(scratch, 2),
     }

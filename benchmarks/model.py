@@ -10,6 +10,8 @@ from benchmarks.workload import DEVICE, Case, tensor, workload
 from examples import semantic_search
 
 ONNX = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+# Each with its batch size.
+PEERS = [("torch", 32), ("torch", 8), ("ONNX Runtime", 8), ("ONNX Runtime", 4), ("ONNX Runtime", 1)]
 
 
 def in_sorted_batches(encode, texts, size):
@@ -45,14 +47,8 @@ def encoders():
     return {"torch": in_torch, "ONNX Runtime": in_onnx}
 
 
-@workload(
-    "MiniLM, 256 texts, against the fastest",
-    must=1.1,
-    shapes=(),
-    peers=[("torch", 8), ("ONNX Runtime", 8), ("ONNX Runtime", 4), ("ONNX Runtime", 1)],
-)
-@workload("MiniLM, 256 texts, against the usual", must=1.0, shapes=(), peers=[("torch", 32)])
-def whole_model(peers):
+@workload("MiniLM, 256 texts", must=1.1, shapes=())
+def whole_model():
     model, theirs = semantic_search.load(), encoders()
     everything = list(semantic_search.docstrings().values())
     chosen = np.random.default_rng(0).choice(len(everything), 256, replace=False)
@@ -67,7 +63,7 @@ def whole_model(peers):
             f"{name}, sorted in {size}s": functools.partial(
                 in_sorted_batches, theirs[name], texts, size
             )
-            for name, size in peers
+            for name, size in PEERS
         },
         flops=2 * dense * sum(map(len, texts)),
         whole=lambda: model.embed(texts),

@@ -64,7 +64,7 @@ def to_padded(shape, fill=0.0, read=False):
         return Case((data.r,), ours, obvious, peers, moved, tolerance=0)
     peers = {name: lambda pad=pad: pad().sum()[None] for name, pad in peers.items()}
     whole, theirs = (lambda f=f: total(f(data.r))[None] for f in map(jax.jit, (ours, obvious)))
-    return Case((data.r,), ours, None, peers, moved, whole=whole, whole_obvious=theirs)
+    return Case((data.r,), ours, obvious, peers, moved, whole=whole, whole_obvious=theirs)
 
 
 @workload("gather 100k rows of [100k, 64]", shapes=None)

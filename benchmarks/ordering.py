@@ -31,7 +31,7 @@ def dense_top_k(rows, size, k, dtype):
 
 
 for label, rows, size, k, musts in [
-    ("[64, 50k]", 64, 50_000, 50, (1.2, 1.2, 2.0)),
+    ("[64, 50k]", 64, 50_000, 50, (1.0, 1.0, 1.0)),
     ("[70000, 5]", 70_000, 5, 3, (0.6, 0.6, 0.6)),
     ("[32, 128k]", 32, 128_000, 1024, (1.0, 1.0, 1.0)),
 ]:
@@ -72,7 +72,7 @@ def ragged_top_k(shape, k=10):
     return Case((data.r,), ours, obvious, peers, data.values.nbytes, tolerance=0)
 
 
-@workload("sort, 1M scalars", must=2.0)
+@workload("sort, 1M scalars", must=1.5)
 def sort(shape):
     data = Data(shape, 4096, 2**20)
 

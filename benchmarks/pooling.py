@@ -34,7 +34,7 @@ def torch_gradients(fns, x, cotangent):
 
 @workload("sum bf16 [262k, 128]", mode="sum", dtype=jnp.bfloat16, must=2.0, shapes=HEADLINE)
 @workload("max [262k, 128]", mode="max", must=0.25)
-@workload("sum [262k, 128]", mode="sum")
+@workload("sum [262k, 128]", mode="sum", must=1.8)
 def pool(shape, mode, dtype=np.float32):
     data = Data(shape, B, N, D, dtype=dtype)
     return Case(
@@ -47,7 +47,7 @@ def pool(shape, mode, dtype=np.float32):
     )
 
 
-@workload("sum 4.2M scalars", must=1.0)
+@workload("sum 4.2M scalars", must=1.2)
 def sum_scalars(shape):
     data = Data(shape, 65536, 2**22)
     peers = {
@@ -77,7 +77,7 @@ def pool_gradient(shape, mode):
 
 
 @workload("embedding bag gradient", gradient=True, shapes=HEADLINE)
-@workload("embedding bag, table [100k, 64]", must=2.0)
+@workload("embedding bag, table [100k, 64]", must=3.0)
 def embedding_bag(shape, gradient=False):
     data, table = Data(shape, B, N), normal(100_000, 64)
     ids = np.random.default_rng(2).integers(0, len(table), N)

@@ -1,106 +1,73 @@
-"""The results as Markdown tables and a chart."""
+"""All results of a run, as Markdown."""
 
-import statistics
+from benchmarks import jobs
 
-from matplotlib.figure import Figure
-
-HEADER = (
-    "| workload | lengths | jaxseq ms | obvious ms | bucketed ms | peer ms | peer | floor ms "
-    "| ratio | target | speed-up | compile s | scratch MB |\n" + "| --- " * 13 + "|"
-)
-NOISE = 1.1  # A row counts as slower from this ratio on.
+NOISE = 1.1  # A case counts as slower from this ratio on.
+COLUMNS = [
+    *("workload", "lengths", "ms", "peer", "peer ms", "ratio", "target", "plain ms", "bucketed ms"),
+    *("floor ms", "compile s", "plain compile s", "scratch MB"),
+]
 
 
 def number(x):
     return "" if x is None else f"{x:.0f}" if x >= 100 else f"{x:.1f}" if x >= 10 else f"{x:.2f}"
 
 
-def row(result):
-    ms, ratio = result["ms"], number(result["ratio"])
-    cells = [
-        result["name"],
-        result["lengths"] or "",
-        *(number(ms.get(name)) for name in ("jaxseq", "obvious", "bucketed", result["peer"])),
-        result["peer"],
-        number(result["floor_ms"]),
-        f"**{ratio}**" if result["ratio"] > result["must"] else ratio,
-        str(result["must"]),
-        number(result["speed_up"]),
-        number(result["compile_s"]),
-        f"{result['scratch_mb']:.1f}",
-    ]
+def line(cells):
     return f"| {' | '.join(cells)} |"
 
 
 def table(header, rows):
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows]))
 
 
-def _label(result):
-    return ", ".join(filter(None, [result["name"], result["lengths"]]))
-
-
-def _over(results, other):
-    """jaxseq's time over the `other` contender's, in each case that has it."""
-    return {_label(r): r["ms"]["jaxseq"] / r["ms"][other] for r in results if other in r["ms"]}
-
-
-def _group(name, results):
-    def mean(ratios):
-        return number(statistics.geometric_mean(ratios) if ratios else None)
-
-    def losses(ratios):
-        return f"{sum(ratio > 1 for ratio in ratios)} of {len(ratios)}" if ratios else ""
-
-    to_peer, seconds = ([r[key] for r in results] for key in ("ratio", "compile_s"))
-    to_obvious, to_buckets = (list(_over(results, x).values()) for x in ("obvious", "bucketed"))
-    compiling = f"{number(statistics.median(seconds))}, {number(max(seconds))}"
-    means = map(
-        mean, (to_peer, to_obvious, to_buckets, [*filter(None, (r["speed_up"] for r in results))])
-    )
-    return [name, *means, losses(to_peer), losses(to_buckets), compiling]
-
-
-def _listed(title, ratios, bar):
-    found = [f"{name} ({number(ratio)})" for name, ratio in ratios.items() if ratio > bar]
-    return f"{title}: {'; '.join(found) or 'none'}."
-
-
-def summary(results):
-    """Geometric means overall, by family and by lengths, and the losses to plain JAX."""
-    groups = {"all": results}
-    for key in ("family", "lengths"):
-        for result in results:
-            groups.setdefault(result[key] or "dense", []).append(result)
-    header = ["cases", "over the peer", "over obvious", "over bucketed", "speed-up"]
-    header += ["lost to the peer", "lost to bucketed", "compile s: median, most"]
-    parts = [
-        table(header, [_group(*group) for group in groups.items()]),
-        _listed("Slower than bucketed padding", _over(results, "bucketed"), 1),
-        _listed("Over 10% slower than the obvious JAX", _over(results, "obvious"), NOISE),
+def cells(case):
+    ms, (ratio,) = case["ms"], jobs.ratios([case])
+    return [
+        case["name"],
+        case["lengths"] or "",
+        number(ms["jaxseq"]),
+        case["peer"],
+        number(ms[case["peer"]]),
+        f"**{number(ratio)}**" if ratio > case["must"] else number(ratio),
+        str(case["must"]),
+        *(number(ms.get(name)) for name in ("obvious", "bucketed")),
+        number(case["floor_ms"] or None),
+        *(number(case[key]) for key in ("compile_s", "plain_compile_s", "scratch_mb")),
     ]
-    return "\n\n".join(parts)
 
 
-def comparison(results, saved):
-    """Lists the rows that lost ground to their peer: times alone drift with the machine."""
-    before = {_label(result): result["ratio"] for result in saved}
-    changes = {_label(r): r["ratio"] / before[_label(r)] for r in results if _label(r) in before}
-    title = f"Of {len(changes)} cases in the saved run too, over 10% slower beside their peer"
-    return _listed(title, changes, NOISE)
+def label(case):
+    return ", ".join(filter(None, [case["name"], case["lengths"]]))
 
 
-def variants_table(results, on_one_core):
-    header = ["kernel", "ms", "without it", "compile s", "without it", "speed-up", "without it"]
-    rows = []
-    for name, figures in results.items():
-        alone = on_one_core.get(name)
-        speed_ups = [alone and alone[i] / figures[i] for i in range(2)]
-        rows.append([f"`{name}`", *map(number, [*figures, *speed_ups])])
-    return table(header, rows)
+def comparison(cases, saved):
+    """Lists the cases that lost ground to their peer: times alone drift with the machine."""
+    before = dict(zip(map(label, saved), jobs.ratios(saved), strict=True))
+    now = dict(zip(map(label, cases), jobs.ratios(cases), strict=True))
+    changes = {name: now[name] / before[name] for name in now if name in before}
+    slower = "; ".join(f"{name} ({number(x)})" for name, x in changes.items() if x > NOISE)
+    return f"Of {len(changes)} cases in both runs, over 10% slower: {slower or 'none'}."
 
 
-def usability_table(results):
+def _workloads(cases):
+    own = [case for case in cases if case not in jobs.with_peer(cases)]
+    for family, group in {**jobs.by_family(cases), "Beside itself": own}.items():
+        if group:
+            yield f"## {family}\n\n{table(COLUMNS, map(cells, group))}"
+    if rows := [[label(case), number(case["speed_up"])] for case in cases if case["speed_up"]]:
+        yield f"## Speed-up over one core\n\n{table(['workload', 'speed-up'], rows)}"
+
+
+def _variants(results):
+    header = ["kernel", "ms", "without it", "compile s", "without it"]
+    rows = [[f"`{name}`", *map(number, figures)] for name, figures in results.items()]
+    yield "## CPU variants"
+    yield "A job with each variant, and with the implementation that would run without it."
+    yield table(header, rows)
+
+
+def _usability(results):
     columns = {
         "compile_s": "compile s",
         "vmap_ratio": "vmap / one by one",
@@ -109,31 +76,36 @@ def usability_table(results):
         "growth_without_faults": "the same without page faults",
     }
     rows = [[r["name"], *(number(r[key]) for key in columns)] for r in results]
-    return table(["op", *columns.values()], rows)
-
-
-def chart(results, path):
-    names = list(dict.fromkeys(result["name"] for result in results))
-    figure = Figure(figsize=(9, 1.2 + 0.25 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    for label, marker, kinds in [
-        ("log-normal lengths, or dense", "o", ("log-normal", None)),
-        ("uniform lengths", "|", ("uniform",)),
-        ("one giant, many tiny", "x", ("giant",)),
-        ("equal lengths", "+", ("equal",)),
-    ]:
-        chosen = [result for result in results if result["lengths"] in kinds]
-        places = [names.index(result["name"]) for result in chosen]
-        axes.scatter(
-            [result["ratio"] for result in chosen], places, marker=marker, label=label, zorder=3
-        )
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:.2g}")
-    axes.set_yticks(range(len(names)), names)
-    axes.set(
-        ylim=(len(names), -1), xlabel="jaxseq's time / the fastest peer's (left of 1 is faster)"
+    yield "## Overhead and scaling"
+    yield (
+        "`vmap` runs four stacked batches. Eager overhead is over a jitted call, on 32 slots.\n"
+        "Growth is on giant lengths. It passes 10 mostly where a buffer outgrows the 32 MB that\n"
+        "glibc reuses, and is faulted in on every call."
     )
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper right", ncols=4, frameon=False)
-    figure.savefig(path, dpi=110)
+    yield table(["op", *columns.values()], rows)
+
+
+def _eager(results):
+    rows = [[name, f"{seconds:.3g}", str(must)] for name, (seconds, must) in results.items()]
+    yield "## Eager calls"
+    yield table(["15 everyday one-liners on", "seconds", "target"], rows)
+
+
+def _batches(results):
+    rows = [[name, f"{round(rate, -4):,.0f}"] for name, rate in results.items()]
+    yield "## Packing"
+    yield "`batches` packs examples of about 16 tokens and a label into 8192 slots and 640 rows."
+    yield table(["source", "examples a second"], rows)
+
+
+def page(run):
+    sections = {
+        "workloads": _workloads,
+        "variants": _variants,
+        "usability": _usability,
+        "eager": _eager,
+        "batches": _batches,
+    }
+    intro = "[Performance](performance.md#method) has the method. A bold ratio misses its target."
+    parts = [part for key, write in sections.items() if run.get(key) for part in write(run[key])]
+    return "\n\n".join(["# Benchmark results", f"{run['setup']}\n{intro}", *parts]) + "\n"

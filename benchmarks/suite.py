@@ -6,10 +6,10 @@ from multiprocessing import get_context
 
 from benchmarks import measure
 
-# These register their workloads, in the order of the report.
+# These register their workloads, in the order in which they run.
 from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
 from benchmarks import convolution, graphs, tables, alignment  # noqa: F401  # isort: skip
-from benchmarks import pairs, model, generation  # noqa: F401  # isort: skip
+from benchmarks import attention, pairs, model, generation  # noqa: F401  # isort: skip
 from benchmarks.workload import WORKLOADS
 
 

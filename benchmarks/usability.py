@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 import jaxseq as js
-from benchmarks.measure import best_ms, compile_seconds, compiled, race
+from benchmarks.measure import best_ms, compiled, compiled_cold, race
 from benchmarks.workload import make_lengths, normal
 
 SMALL = 4, 32  # Sequences and slots.
@@ -95,7 +95,7 @@ def run_ops(pattern):
     for index, (name, fn, size) in chosen.items():
         yield {
             "name": name,
-            "compile_s": min(compile_seconds(fn, sample("log-normal", *size)) for _ in range(2)),
+            "compile_s": compiled_cold(fn, sample("log-normal", *size))[1],
             "vmap_ratio": vmap_ratio(fn, *size),
             "eager_overhead_us": None if "gradient" in name else eager_overhead_us(fn, size[2]),
             "growth_at_10x": growth(index),

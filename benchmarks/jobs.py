@@ -1,0 +1,98 @@
+"""The cases of a run, grouped as the manual shows them, and their means."""
+
+import re
+import statistics
+
+# By family, each job's title and a pattern for the names of its workloads.
+JOBS = {
+    "Pooling": {
+        "`sum` of wide rows": r"sum (bf16 )?\[",
+        "`max` of wide rows": r"max \[",
+        "gradients of `sum` and `max`": r"(sum|max) gradient",
+        "`sum` of scalars": r"sum \S+ scalars",
+        "`softmax`": r"softmax,",
+        "`softmax`, with gradient": r"softmax gradient",
+        "`cumsum`": r"cumsum",
+    },
+    "Ordering": {
+        "`top_k` of each sequence": r"ragged top",
+        "`top_k` of dense rows": r"top-",
+        "`sort`": r"sort",
+    },
+    "Copies": {
+        "`gather`, `reverse`": r"gather|reverse",
+        "`spread`": r"spread",
+        "`strided_copy`": r"strided_copy",
+        "`to_padded`": r"to_padded",
+    },
+    "Recurrent layers": {
+        "GRU, LSTM": r"(GRU|LSTM) B",
+        "GRU, LSTM, with gradient": r"(GRU|LSTM) gradient",
+    },
+    "Attention": {
+        "`attention` on sentences": r"attention( gradient)?, sentences",
+        "`attention` on passages": r"attention( gradient)?, passages",
+        "`attention` on documents": r"attention( gradient)?, (causal|long)",
+        "decoding from a full cache": r"decoding.*98%",
+        "decoding from a sparsely filled cache": r"decoding.* 6%",
+        "compiling 8 attention layers": r"compiling",
+    },
+    "Embedding tables": {
+        "`embedding_bag`": r"embedding bag,",
+        "`embedding_bag`, with gradient": r"embedding bag gradient",
+        "an Adam or Adagrad step on 2M rows": r"table step",
+    },
+    "Alignment": {"CTC loss, with gradient": r"CTC", "CRF, with gradient": r"CRF"},
+    "Convolution": {
+        "strided `conv1d`": r"conv1d, wav2vec2",
+        "depthwise `conv1d`": r"conv1d, depth",
+    },
+    "Graphs and products": {
+        "message passing": r"message passing|GIN",
+        "`knn`": r"knn",
+        "`matmul`, `gram`": r"matmul|gram",
+    },
+    "Whole models": {
+        "MiniLM embeddings": r"MiniLM",
+        "SmolLM2, prompts of unequal lengths": r"SmolLM2.* to ",
+        "SmolLM2, prompts of equal lengths": r"SmolLM2, \d+ prompts of \d+ tokens",
+    },
+}
+
+
+def with_peer(cases):
+    """Leaves out the cases that compare jaxseq with itself."""
+    return [case for case in cases if not case["peer"].startswith("itself")]
+
+
+def by_job(cases, family=None):
+    """The cases that have a peer, of one family or of all."""
+    jobs = JOBS[family] if family else {k: v for jobs in JOBS.values() for k, v in jobs.items()}
+    groups = {
+        title: [case for case in with_peer(cases) if re.match(pattern, case["name"])]
+        for title, pattern in jobs.items()
+    }
+    return {title: group for title, group in groups.items() if group}
+
+
+def by_family(cases):
+    groups = {
+        family: [case for group in by_job(cases, family).values() for case in group]
+        for family in JOBS
+    }
+    return {family: group for family, group in groups.items() if group}
+
+
+def ratios(cases, other="peer"):
+    """jaxseq's time over another contender's, in each case that has it."""
+    pairs = [(case["ms"], case["peer"] if other == "peer" else other) for case in cases]
+    return [ms["jaxseq"] / ms[name] for ms, name in pairs if name in ms]
+
+
+def compile_times(cases):
+    """The seconds of jaxseq and of plain JAX, in each case that has both."""
+    return [(c["compile_s"], c["plain_compile_s"]) for c in cases if c["plain_compile_s"]]
+
+
+def mean(ratios):
+    return statistics.geometric_mean(ratios) if ratios else None
