@@ -58,6 +58,11 @@ JOBS = {
         "SmolLM2, prompts of equal lengths": r"SmolLM2, \d+ prompts of \d+ tokens",
     },
 }
+# These peers are plain JAX, so they count as that too.
+JAX_PEERS = {
+    *("segment_sum", "dense lax conv", "a dense mask"),
+    *("a padded scan", "a padded cache in place", "padded JAX"),
+}
 
 
 def with_peer(cases):
@@ -85,8 +90,12 @@ def by_family(cases):
 
 def ratios(cases, other="peer"):
     """jaxseq's time over another contender's, in each case that has it."""
-    pairs = [(case["ms"], case["peer"] if other == "peer" else other) for case in cases]
-    return [ms["jaxseq"] / ms[name] for ms, name in pairs if name in ms]
+
+    def contender(case):
+        is_peer = other == "peer" or (other == "obvious" and case["peer"] in JAX_PEERS)
+        return case["ms"].get(case["peer"] if is_peer else other)
+
+    return [case["ms"]["jaxseq"] / ms for case in cases if (ms := contender(case))]
 
 
 def compile_times(cases):

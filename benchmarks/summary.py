@@ -44,7 +44,7 @@ def headline(newest, oldest):
         f"peer's time**, as the geometric mean of every benchmark that has a peer. It loses "
         f"{_lost(cases)}. It takes {_mean(cases, 'obvious')} of plain JAX's time, losing "
         f"{_lost(cases, 'obvious')}, but **{_compile_ratio(cases)} times as long to trace and "
-        f"compile**: a median of {number(ours)} s against {number(plain)} s. On jax "
+        f"compile**: a median of {number(ours)} seconds against {number(plain)}. On jax "
         f"{oldest['jax']} those three means are {_mean(old)}, {_mean(old, 'obvious')} and "
         f"{_compile_ratio(old)}."
     )
@@ -98,6 +98,12 @@ def bucketed(newest, oldest):
         f"of padding by length buckets, and loses {_lost(cases, 'bucketed')}."
     )
     return textwrap.fill(text, 100)
+
+
+def minilm(newest, oldest):
+    cases = jobs.by_job(newest["workloads"])["MiniLM embeddings"]
+    usual = _mean(cases, "torch, sorted in 32s")
+    return f"Beside torch alone, in its usual sorted batches of 32, MiniLM's figure is {usual}."
 
 
 def machine(newest, oldest):

@@ -55,7 +55,7 @@ from jaxseq._ops.sequence.variance import std, var
 from jaxseq._ops.sequence.where import where
 from jaxseq._ops.sequence.windows import windows
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

@@ -1,6 +1,6 @@
 """What was written against a release, or stored with it, keeps working.
 
-Each folder in `released/` was written by `released/write.py` with the commit that names it.
+Each folder in `released/` was written by `released/write.py` with the version that names it.
 """
 
 import json
@@ -44,8 +44,8 @@ def assert_same(got, expected):
     assert_trees_close(got, expected, 1e-6)
 
 
-def test_both_formats_are_here():
-    assert [path.parent.name for path in RELEASES] == ["cf57caf", "f7b436a"]
+def test_every_release_is_here():
+    assert [path.parent.name for path in RELEASES] == ["0.3.0", "cf57caf", "f7b436a"]
 
 
 def test_every_call_that_was_legal_still_is(release):
