@@ -65,9 +65,13 @@ JAX_PEERS = {
 }
 
 
+def has_peer(case):
+    """False where jaxseq is compared with itself."""
+    return not case["peer"].startswith("itself")
+
+
 def with_peer(cases):
-    """Leaves out the cases that compare jaxseq with itself."""
-    return [case for case in cases if not case["peer"].startswith("itself")]
+    return list(filter(has_peer, cases))
 
 
 def by_job(cases, family=None):

@@ -30,12 +30,12 @@ def dense_top_k(rows, size, k, dtype):
     return Case((jnp.asarray(x),), lambda x: js.top_k(x, k), obvious, peers, x.nbytes, tolerance=0)
 
 
-for label, rows, size, k, musts in [
-    ("[64, 50k]", 64, 50_000, 50, (1.0, 1.0, 1.0)),
-    ("[70000, 5]", 70_000, 5, 3, (0.6, 0.6, 0.6)),
-    ("[32, 128k]", 32, 128_000, 1024, (1.0, 1.0, 1.0)),
+for label, rows, size, k, must in [
+    ("[64, 50k]", 64, 50_000, 50, 1.0),
+    ("[70000, 5]", 70_000, 5, 3, 0.6),
+    ("[32, 128k]", 32, 128_000, 1024, 1.0),
 ]:
-    for dtype, must in zip(["float32", "float16", "int32"], musts, strict=True):
+    for dtype in ["float32", "float16", "int32"]:
         options = {"rows": rows, "size": size, "k": k, "dtype": dtype}
         workload(f"top-{k} {label} {dtype}", must=must, shapes=None, **options)(dense_top_k)
 

@@ -51,7 +51,7 @@ def comparison(cases, saved):
 
 
 def _workloads(cases):
-    own = [case for case in cases if case not in jobs.with_peer(cases)]
+    own = [case for case in cases if not jobs.has_peer(case)]
     for family, group in {**jobs.by_family(cases), "Beside itself": own}.items():
         if group:
             yield f"## {family}\n\n{table(COLUMNS, map(cells, group))}"

@@ -32,6 +32,7 @@ from jaxseq._kernels.segment.tiles import (
 
 # Up to this capacity, only the time to compile matters.
 _SMALL = 128
+# From this mean length on, tiles that start with their sequence waste little on padding.
 _MIN_MEAN_LENGTH = 16
 # From this many sequences on, tiles on all cores beat the serial loop. XLA also stops compiling
 # that as a whole once its context has 128 KB.
@@ -44,7 +45,7 @@ _TERMS_PER_LANE = 64
 
 
 def _are_long(capacity: int, batch: int) -> bool:
-    return batch > 0 and capacity >= max(_MIN_MEAN_LENGTH * batch, _SMALL + 1)
+    return batch > 0 and capacity > _SMALL and capacity >= _MIN_MEAN_LENGTH * batch
 
 
 def _are_long_scalars(x: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> bool:
@@ -107,8 +108,10 @@ def _reduce_long(xs: Any, offsets: Array, term: Term, context: Any, monoid: Mono
 
     Sequence i has the tiles from `offsets[i] // width + i` on, of which the last may be empty.
     """
-    width = 12 if any(x.ndim > 1 for x in jax.tree.leaves(xs)) else 16
-    batch, (quotients, remainders) = len(offsets) - 1, jnp.divmod(offsets, width)
+    batch = len(offsets) - 1
+    has_rows = any(x.ndim > 1 for x in jax.tree.leaves(xs))
+    width = 12 if has_rows else 16  # XLA fuses the producer of rows into at most 15 columns.
+    quotients, remainders = jnp.divmod(offsets, width)
     ids = segment_ids(quotients + iota(batch + 1), row_count(xs) // width + batch)
     starts = (iota(len(ids)) - ids) * width + take_rows(remainders, ids)
     tiles = Spans(starts, take_rows(offsets[1:], ids) - starts)
@@ -119,7 +122,7 @@ def _reduce_long(xs: Any, offsets: Array, term: Term, context: Any, monoid: Mono
 
 
 def reduce_unrolled(xs: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> Array:
-    """Tiles, with each column compiled. XLA fuses a producer of rows into at most 15 of them."""
+    """Tiles with their columns unrolled. For short sequences they are aligned, as by default."""
     capacity, batch = row_count(xs), len(offsets) - 1
     if _are_long(capacity, batch):
         return _reduce_long(xs, offsets, term, context, monoid)

@@ -1,4 +1,4 @@
-"""The tiling behind a segmented reduction, on every platform.
+"""The tiling behind a segmented reduction. `cpu` has another for long sequences.
 
 A scatter of all N slots is serial on CPU, contended on GPU, row by row on TPU, and drifts. Instead
 the buffer is cut into aligned tiles, and each belongs to the sequence of its first slot. The slots

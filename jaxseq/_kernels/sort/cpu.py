@@ -38,14 +38,16 @@ def segment_argsort(keys: Array, offsets: Array) -> Array:
     size = len(keys)
     with_tail = jnp.pad(jnp.minimum(offsets, size), (0, 1), constant_values=size)
     starts = offset_math.expand(with_tail[:-1], with_tail, size)
-    bits = offset_math.expand(32 - lax.clz(jnp.diff(with_tail) - 1), with_tail, size)
+    log2_spans = 32 - lax.clz(jnp.diff(with_tail) - 1)
+    bits = offset_math.expand(log2_spans, with_tail, size)
 
     def pack(*operands: Array) -> Array:
         key, start, shift, slot = (x.astype(jnp.int64) for x in operands)
         return ((start - 2**30) << 33) + ((key + 2**31) << shift) + (slot - start)
 
     def unpack(packed: Array) -> Array:
-        return starts + (packed.astype(jnp.int32) & ~(np.int32(-1) << bits))
+        position_mask = ~(np.int32(-1) << bits)
+        return starts + (packed.astype(jnp.int32) & position_mask)
 
     def whole() -> Array:
         return unpack(lax.sort(pack(keys, starts, bits, iota(size))))
@@ -54,7 +56,8 @@ def segment_argsort(keys: Array, offsets: Array) -> Array:
         slots = iota(-(-size // _ROW))[:, None] * _ROW + iota(_ROW + _OVERLAP)[None]
         packed = pack(*take_rows((keys, starts, bits), slots), slots)
         rows = lax.sort(jnp.where(slots < size, packed, np.iinfo(np.int64).max))
-        found = unpack(take_rows(rows.ravel(), iota(size) + starts // _ROW * _OVERLAP))
+        own_row = starts // _ROW  # Each row before it adds its overlap to the flat index.
+        found = unpack(take_rows(rows.ravel(), iota(size) + own_row * _OVERLAP))
         return jnp.where(iota(size) < offsets[-1], found, iota(size))  # The tail may not fit.
 
     too_long = offsets[:-1] % _ROW + jnp.diff(offsets) > _ROW + _OVERLAP

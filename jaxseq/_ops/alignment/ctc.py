@@ -72,6 +72,7 @@ def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     emissions, label_lengths, offsets = primals
     result, log_alpha = _forward(*primals)
     log_beta = _recursion(emissions, label_lengths, offsets, True)[1]
+    # The posterior is normalized after the sums, which saves `log_space.softmax`'s passes over it.
     scores = log_alpha + log_beta
     weights = jnp.exp(scores - lax.stop_gradient(scores.max(1, keepdims=True)))
     blanks, labels = jnp.split(weights, [emissions.is_repeat.shape[1]], 1)

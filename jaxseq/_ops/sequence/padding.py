@@ -113,6 +113,7 @@ def _to_padded(
     slots = jnp.where(real, starts[:, None] + positions, -1)
     fill = jnp.broadcast_to(fill, (len(fits), 1, *x.shape[1:]))
     fill = where_rows(fits, fill, dtypes.missing(x.dtype))
+    # This equals `real`. Spelled as `gather` spells it, the two selects can become one.
     return where_rows(in_range(slots, len(x)), gather(x, slots, repeats=1), fill)
 
 
