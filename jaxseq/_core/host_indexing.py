@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jaxseq._base import checks, coerce
+from jaxseq._base import checks, coerce, dtypes
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.scatter.gather_scatter import gather
 
@@ -44,7 +44,7 @@ def select(values: Array, levels: Levels, index: slice | np.ndarray) -> tuple[Ar
     """The sequences `index` of the outermost level, or without levels the rows `index`."""
     slots, offsets = locate(list(map(offsets_on_host, levels)), index)
     new_levels = list(map(coerce.on_device, offsets))
-    if not isinstance(values, Tracer):
+    if not isinstance(values, Tracer) and dtypes.is_numeric(values.dtype):
         return coerce.on_device(np.asarray(values)[slots]), new_levels
     if isinstance(slots, slice):
         return values[slots], new_levels

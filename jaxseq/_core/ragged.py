@@ -162,7 +162,7 @@ class Ragged(NumpyMethods, Generic[V]):
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the values."""
-        return np.dtype(self.flat_values.dtype)
+        return self.flat_values.dtype
 
     @property
     def flat_values(self) -> Array:

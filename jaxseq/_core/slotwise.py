@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import unsqueeze_to, where_rows
-from jaxseq._base.jaxprs import callables, dataflow, resize
+from jaxseq._base.jaxprs import callables, hazards, resize
 from jaxseq._base.jaxprs.callables import TracedFunction
 from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._core import bucketing
@@ -19,45 +19,9 @@ from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.offsets.tail import fill_tail, freeze_if_unused
 
-_ALTERNATIVES = {
-    "product": "Within each sequence use js.attention, js.gram or js.matmul.",
-    "sort": "Within each sequence use js.sort, js.argsort, js.top_k or js.quantile.",
-    "scan": "Within each sequence use js.cumsum, js.associative_scan or js.scan.",
-    "convolution": "Within each sequence use js.conv1d.",
-    "sliding reduction": "Within each sequence use js.windows.",
-    "Fourier transform": "Cut frames with js.windows, and transform their own axis.",
-    "reduction": (
-        "Within each sequence use js.softmax, or js.sum, js.mean, js.max and the like with "
-        "js.broadcast. For BatchNorm take the statistics outside, with where=r.mask[:, None]. To "
-        "reduce the features of each slot, pass axis=-1."
-    ),
-    "reversal or shift": (
-        "Within each sequence use js.reverse, js.shift, js.windows or js.associative_scan, or "
-        "js.first with js.broadcast."
-    ),
-}
-"""For each way of mixing slots, what to use instead. Of several, the first here is reported."""
-
-
-def _refuse_mixing(program: TracedFunction, xs: Sequence[Array]) -> None:
-    """Raises if the trace shows that a slot's result depends on another slot."""
-    own = dataflow.Dependence("slots")
-    inputs = [*([] for _ in program.consts), *([own] for _ in xs)]
-    facts = set().union(*dataflow.propagate(program.trace.jaxpr, inputs, len(xs[0]))) - {own}
-    if not facts:
-        return
-    events = {x.event for x in facts if isinstance(x, dataflow.Taint)}
-    event = next((event for event in _ALTERNATIVES if event in events), "reversal or shift")
-    raise ValueError(
-        f"fn must treat slots independently, but it has a {event} along the slot axis (axis 0), "
-        f"which would mix the sequences with each other and with the tail. {_ALTERNATIVES[event]}"
-    )
-
 
 @bucketing.jit()
 def _apply(program: TracedFunction, xs: Sequence[Array], levels: Levels) -> PyTree:
-    if len(xs[0]) > 1:
-        _refuse_mixing(program, xs)  # Here, so that it runs once for each distinct function.
     used = offset_math.in_use(offset_math.innermost(levels), len(xs[0]))
     result = freeze_if_unused(program, used)(*(fill_tail(x, used) for x in xs))
     return validity.mark_slots(jax.tree.map(lambda y: where_rows(used, y), result), levels)
@@ -75,6 +39,7 @@ def apply(fn: Callable[..., PyTree], xs: Sequence[Array], levels: Levels) -> PyT
             "To reduce sequences, use pool."
         )
     slots = len(xs[0])
+    hazards.refuse_mixing(program, slots)
     if bucketing.applies(program, Rows(xs), Offsets(levels)):
         padded = resize.with_rows(program, xs, bucketing.bucket(slots))
         if padded is not None:

@@ -5,6 +5,7 @@ import sys
 import types
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -189,3 +190,66 @@ def test_host_offsets_are_checked_on_every_call():
     offsets[1] = 5
     with pytest.raises(ValueError, match="past the capacity"):
         js.sum(r)
+
+
+KEY, ONES = jax.random.key(0), js.from_lengths(np.ones((14, 32), np.float32), [5, 0, 7])
+
+
+def drop(key, x):
+    return nn.Dropout(0.5, deterministic=False).apply({}, x, rngs={"dropout": key})
+
+
+@pytest.mark.parametrize(
+    ("call", "fix"),
+    [
+        (lambda key: js.scan(lambda c, x: (c, drop(key, x)), (), ONES), "among xs"),
+        (lambda _: js.scan(lambda c, x: (c, drop(jax.random.PRNGKey(1), x)), (), ONES), "among xs"),
+        (
+            lambda key: js.scan(lambda c, x: (c + jax.random.gamma(key, 2), x), np.ones(3), ONES),
+            "among xs",
+        ),
+        (lambda key: js.associative_scan(lambda a, b: a + drop(key, b), ONES), "in elems"),
+        (
+            lambda key: js.attention(ONES, ONES, ONES, score_mod=lambda s, *_: drop(key, s)),
+            "dropout= and key=",
+        ),
+    ],
+)
+def test_one_draw_for_every_step_is_refused(call, fix):
+    for run in (call, jax.jit(call)):
+        with pytest.raises(ValueError, match=f"key that it closes over.*{fix}"):
+            run(KEY)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_batch_of_keys_gives_each_step_its_own_mask(make_key):
+    keys = ONES.with_values(jax.random.split(make_key(0), ONES.capacity))
+    expected = jax.vmap(drop)(keys.values, ONES.values)[:12]
+    assert len(np.unique(expected, axis=0)) == 12
+
+    def total(values):
+        xs = keys, ONES.with_values(values)
+        dropped, used = js.scan(lambda c, x: (c, (drop(*x), x[0])), (), xs)[1]
+        return dropped.sum(), (dropped, used)
+
+    for run in (jax.grad(total, has_aux=True), jax.jit(jax.grad(total, has_aux=True))):
+        grad, (dropped, used) = run(ONES.values)
+        assert_close(dropped.values[:12], expected)
+        assert_close(grad[:12], expected)
+        assert used.dtype == keys.dtype
+        assert (used[2] == keys.values[5:12]).all()
+
+
+def test_a_draw_that_follows_the_carry_or_the_element_is_accepted():
+    def from_carry(key, x):
+        key, own = jax.random.split(key)
+        return key, drop(own, x)
+
+    def from_element(carry, x):
+        return carry, drop(jax.random.fold_in(KEY, x[0]), x[1])
+
+    for _, dropped in [
+        js.scan(from_carry, jax.random.split(KEY, 3), ONES),
+        js.scan(from_element, (), (ONES.with_values(np.arange(14)), ONES)),
+    ]:
+        assert len(np.unique(dropped.values[:12], axis=0)) == 12

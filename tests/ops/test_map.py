@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxseq as js
-from tests.support import assert_close, normal
+from tests.support import assert_close, count_compilations, normal
 
 N, KEY = 6, jax.random.key(0)
 W, TABLE = normal(N, N, seed=1), normal(N, seed=2)
@@ -66,6 +66,44 @@ MIXING = {
     "convolution": (layer(nn.Conv(2, 3)), "js.conv1d"),
     "pooling": (lambda v: nn.max_pool(v, (3,), padding="SAME"), "js.windows"),
     "fft": (lambda v: jnp.fft.fft(v, axis=0).real, "js.windows"),
+    "pre-emphasis": (lambda v: v.at[1:].add(-0.97 * v[:-1]), "js.shift"),
+    "written one row on": (lambda v: v.at[jnp.arange(1, N)].set(v[:-1]), "js.shift"),
+    "one row copied": (lambda v: v.at[0].set(v[1]), "js.first"),
+    "rows swapped": (lambda v: jnp.stack([v[1], v[0], *v[2:]]), "js.shift"),
+    "the first as features": (lambda v: jnp.hstack([v, jnp.tile(v[0], (N, 1))]), "js.first"),
+    "a permutation": (lambda v: v[np.array([0, 2, 1, 3, 4, 5])], "js.gather"),
+    "a reversed index": (lambda v: v[np.arange(N)[::-1]], "js.reverse"),
+    "the next row": (lambda v: v[jnp.minimum(jnp.arange(N) + 1, N - 1)], "js.gather"),
+    "an index from the data": (lambda v: jnp.take(v, ids(v), axis=0), "js.gather"),
+    "the labels as rows": (lambda v: v[ids(v), jnp.arange(N)], "js.gather"),
+    "along the slots": (lambda v: jnp.take_along_axis(v, jnp.argsort(v), 0), "js.gather"),
+    "shuffled": (lambda v: jax.random.permutation(KEY, v), "js.gather"),
+    "segment_sum": (lambda v: jax.ops.segment_sum(v, np.arange(N) // 2, N), "js.spread"),
+    "counts": (lambda v: jnp.bincount(ids(v), length=9)[ids(v)], "js.spread"),
+    "a traced roll": (lambda v: jnp.roll(v, jnp.sign(TABLE[0]).astype(int), 0), "js.gather"),
+    "a block written": (lambda v: lax.dynamic_update_slice(v, v[:2], (3, 0)), "js.shift"),
+    "a filter in a loop": (
+        lambda v: lax.fori_loop(1, N, lambda i, v: v.at[i].add(v[i - 1]), v),
+        "js.gather",
+    ),
+    "a branch": (lambda v: lax.cond(v.max() > 1, lambda: v / 255, lambda: v), "js.max"),
+    "whitening": (lambda v: jnp.linalg.svd(v[:, :2], False)[0], "js.gram"),
+    **{
+        f"js.{name}": (lambda v, op=op: op(R.with_values(v)).values, "js.")
+        for name, op in {
+            "cumsum": js.cumsum,
+            "softmax": js.softmax,
+            "sort": js.sort,
+            "reverse": js.reverse,
+            "shift": js.shift,
+            "mean": lambda r: js.broadcast(js.mean(r), r),
+            "conv1d": lambda r: js.conv1d(r, np.ones((2, N, 1), np.float32)),
+            "attention": lambda r: js.attention(r, r, r),
+            "gru": lambda r: js.gru(GRU, r[..., :1])[1],
+        }.items()
+    },
+    "js.gather": (lambda v: js.gather(v, ids(v)), "js.gather"),
+    "js.spread": (lambda v: js.spread(v, v, ids(v), mode="add"), "js.spread"),
 }
 
 SLOTWISE = {
@@ -89,6 +127,15 @@ SLOTWISE = {
     "unstacked": lambda v: sum(jnp.unstack(v, axis=1)),
     "rolled features": lambda v: jnp.roll(v, 1, 1) + jnp.diff(v, prepend=0) + v[:, :1],
     "labels": lambda v: v[jnp.arange(N), ids(v)] + jnp.take_along_axis(v, ids(v)[:, None], 1)[:, 0],
+    "labels by NumPy's rows": lambda v: v[np.arange(N), ids(v)],
+    "several labels": lambda v: v[jnp.arange(N)[:, None], jnp.argsort(v)[:, :2]],
+    "labels in the flat array": lambda v: v.ravel()[jnp.arange(N) * N + ids(v)],
+    "a label of each": lambda v: jax.vmap(lambda x, i: x.at[i].set(x[i - 1]))(v, ids(v)),
+    "some rows in place": lambda v: v.at[2:].multiply(v[2:]).at[0].set(-v[0]).at[::2].add(v[::2]),
+    "interpolated": lambda v: jnp.interp(v, np.sort(TABLE), TABLE) + jnp.partition(v, 2),
+    "a matrix for each slot": lambda v: jnp.linalg.svd(v.reshape(N, 2, 3), compute_uv=False),
+    "a sequence in each slot": lambda v: js.sum(js.from_padded(v, [2] * N)),
+    "operators": lambda v: (R.with_values(v) * 2).values,
     "diagonal": lambda v: jnp.diag(v @ v.T),
     "written": lambda v: v.at[:, 0].set(v[:, 1]).at[jnp.arange(N), ids(v)].add(1).cumsum(1),
     "looked up": lambda v: js.gather(W, ids(v)).sum(1) + jnp.asarray(W)[:, ids(v)].sum(0),
@@ -115,6 +162,52 @@ def test_a_function_that_mixes_slots_is_refused_with_the_op_to_use(name):
     fn, hint = MIXING[name]
     with pytest.raises(ValueError, match=f"treat slots independently.*{hint}"):
         jax.eval_shape(lambda r: r.map(fn), R)
+
+
+@pytest.fixture(params=["jax_remat3", "jax_scan3", "jax_custom_jvp3", "jax_custom_vjp3"])
+def upgrade_flag(request):
+    """These show what JAX's next release will trace."""
+    if request.param not in jax.config.values:
+        pytest.skip(f"This jax has no {request.param}.")
+    before = jax.config.values[request.param]
+    jax.config.update(request.param, True)
+    yield
+    jax.config.update(request.param, before)
+
+
+@pytest.mark.usefixtures("upgrade_flag")
+def test_the_verdicts_hold_under_the_upgrade_flags():
+    centered = jax.custom_vjp(lambda v: v - v.mean())
+    centered.defvjp(lambda v: (centered(v), None), lambda _, g: (g - g.mean(),))
+    remat = jax.checkpoint(lambda v: v.cumsum(0))
+    for fn in [centered, remat, *(MIXING[x][0] for x in ("in jit", "scan", "a filter in a loop"))]:
+        with pytest.raises(ValueError, match="treat slots independently"):
+            R.map(fn)
+    for fn in [jax.checkpoint(jax.nn.relu), SLOTWISE["lax.map"], SLOTWISE["a scan of features"]]:
+        assert_close(R.map(fn).values[:5], fn(R.values)[:5])
+
+
+@pytest.mark.usefixtures("upgrade_flag")
+def test_a_function_compiles_once_under_the_upgrade_flags():
+    def loss(w):
+        return R.map(lambda v: jax.checkpoint(jax.nn.relu)(v * w)).sum()
+
+    for fn in (loss, jax.grad(loss)):
+        fn(1.0)
+        with count_compilations() as seen:
+            result = fn(1.0)
+        assert not seen
+        assert_close(result, np.maximum(R.values[:5], 0).sum())
+
+
+def test_an_index_that_fn_closes_over_is_judged_on_every_call():
+    def pick(rows):
+        return R.map(lambda v: v[rows, ids(v)])
+
+    assert_close(pick(jnp.arange(N)).values[:5], R.values[:5].max(1))
+    for call in (pick, jax.jit(pick)):
+        with pytest.raises(ValueError, match="treat slots independently"):
+            call(jnp.array([1, 0, 2, 3, 4, 5]))
 
 
 def test_it_is_refused_on_every_eager_call_and_for_each_batch():

@@ -26,7 +26,7 @@ Retype = Callable[[Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Trace:
+class Trace:
     key: Hashable
     out_tree: Any
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
@@ -39,7 +39,7 @@ class TracedFunction:
     """A traced function, whose leaves are the arrays that it closed over."""
 
     consts: list[Array]
-    trace: _Trace
+    trace: Trace
 
     def __call__(self, *args: Any) -> Any:
         jaxpr, leaves = self.trace.jaxpr, jax.tree.leaves(args)
@@ -58,7 +58,7 @@ class TracedFunction:
 
 
 @functools.lru_cache(maxsize=256)
-def _intern(x: _Trace) -> _Trace:
+def _intern(x: Trace) -> Trace:
     """`jit` compares its cache key on every call, which is instant for the same object."""
     return x
 
@@ -89,7 +89,7 @@ def trace_function(
     jaxpr = hoist_constants(closed)
     key = fingerprint(jaxpr, functools.cache(lambda: derivative_order([*leaves, *consts])))
     return TracedFunction(
-        consts, _intern(_Trace(key, jax.tree.structure(out_types), jaxpr, out_types))
+        consts, _intern(Trace(key, jax.tree.structure(out_types), jaxpr, out_types))
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxseq._base import dtypes
+from jaxseq._base.jaxprs import replay
 from jaxseq._base.tracing.transforms import custom_jvp
 
 _JVP, _VJP = core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p
@@ -43,7 +44,7 @@ def trace_rule(eqn: core.JaxprEqn) -> Any:
     """The jaxpr of the first derivative of a call that has a custom rule."""
     types: list[Any] = [x.aval for x in eqn.invars]
     # What the call closes over comes first, and has no derivative.
-    first = eqn.params["num_consts"]
+    first = eqn.params.get("num_consts", 0)
     inexact = [i for i, x in enumerate(types) if i >= first and dtypes.is_inexact(x.dtype)]
 
     def derivative(operands: Sequence[Any], dots: Sequence[Any], cotangents: Sequence[Any]) -> Any:
@@ -97,8 +98,8 @@ def fingerprint(jaxpr: Any, order: Order) -> Hashable:
 
     def equation(eqn: core.JaxprEqn) -> Hashable:
         params, rule = eqn.params, None
-        if eqn.primitive in (_JVP, _VJP):
-            params, rule = {"call_jaxpr": params["call_jaxpr"]}, _rule(eqn, order())
+        if eqn.primitive in (_JVP, _VJP) or eqn.primitive.name == replay.HIJAX:
+            params, rule = {"body": replay.body_of(eqn)}, _rule(eqn, order())
         atoms = tuple(map(atom, (*eqn.invars, *eqn.outvars)))
         return eqn.primitive, eqn.ctx, atoms, rule, tuple((k, param(x)) for k, x in params.items())
 

@@ -1,8 +1,10 @@
 """A jaxpr interpreter that lets the caller replace equations."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
@@ -12,6 +14,9 @@ from jaxseq._base import dtypes
 Equation = Callable[[core.JaxprEqn, Sequence[Any]], Sequence[Any]]
 """Gives the results of an equation from its operands."""
 
+HIJAX = "call_hi_primitive"
+"""What remat, scan and custom derivatives are traced to under flags such as `jax_remat3`."""
+_BODY_PARAMS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_vmap_call": "call"}
 # Arithmetic broadcasts too, if not in the trace then under `vmap`.
 _TRANSPOSE_TO_SUMS = {
     *(lax.gather_p, lax.dynamic_slice_p, lax.broadcast_in_dim_p, lax.select_n_p),
@@ -35,6 +40,27 @@ def replay(jaxpr: Any, equation: Equation, *args: Any) -> list[Any]:
 def bind(primitive: core.Primitive, operands: Sequence[Any], params: Any) -> Sequence[Any]:
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
+
+
+def body_of(eqn: Any, kernels: bool = False) -> Any:
+    """The jaxpr that `eqn` calls once on its operands, or None if it is no call.
+
+    With `kernels`, jaxseq's own primitives count as calls of their default implementations.
+    """
+    name, params = eqn.primitive.name, eqn.params
+    if (body := params.get(_BODY_PARAMS.get(name, "call_jaxpr"))) is not None:
+        return body
+    if name == HIJAX:
+        hijax = params["_prim"]
+
+        def call(*leaves: Any) -> Any:
+            return hijax.expand(*hijax.in_tree.unflatten(leaves))
+
+    elif kernels and name.startswith("jaxseq_"):
+        call = functools.partial(eqn.primitive.impl, **params)
+    else:
+        return None
+    return jax.make_jaxpr(call)(*(x.aval for x in eqn.invars))
 
 
 def may_sum_in_half(eqn: Any) -> bool:

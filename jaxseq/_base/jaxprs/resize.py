@@ -14,7 +14,6 @@ from jax.extend import core
 from jaxseq._base.jaxprs import callables, replay
 from jaxseq._base.jaxprs.callables import TracedFunction
 
-_CALLS = "jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"
 _SHAPE_PARAMS = "shape", "new_sizes", "limit_indices", "slice_sizes"
 
 
@@ -30,8 +29,8 @@ def with_rows(program: TracedFunction, xs: Sequence[Any], rows: int) -> TracedFu
 
     def equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
         params = dict(eqn.params)
-        if eqn.primitive.name in _CALLS:
-            return replay.replay(params.get("jaxpr", params.get("call_jaxpr")), equation, *operands)
+        if (body := replay.body_of(eqn)) is not None:
+            return replay.replay(body, equation, *operands)
         old_types: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
         is_resized = [
             jnp.shape(x) != old.shape for x, old in zip(operands, old_types, strict=False)

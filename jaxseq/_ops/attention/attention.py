@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.jaxprs import callables
+from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.jaxprs.meshless import meshless
 from jaxseq._base.tracing.transforms import PyTree, auto_sharded, jit
 from jaxseq._core import pairing, unpacking
@@ -185,6 +185,8 @@ def _trace(score_mod: ScoreMod, dtype: np.dtype, data: PyTree) -> callables.Trac
             "score_mod must be pure, but it prints, writes, or uses a mesh axis. Call axis_index "
             "and collectives outside, and close over their results."
         )
+    fix = "Pass dropout= and key=, or fold the head and the positions into the key."
+    hazards.refuse_constant_draws(program, "score_mod", "pair", fix)
     return meshless(program, jax.tree.leaves(args))
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend import core
 
 from jaxseq._base.jaxprs import dataflow
-from jaxseq._base.jaxprs.dataflow import Dependence, Taint
+from jaxseq._base.jaxprs.dataflow import Taint
+from jaxseq._base.jaxprs.dependence import Dependence
 
 _COUNT, _CYCLE = Taint("count"), Taint("count modulo a period")
 _DENSE = "or update the table densely."

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxseq._base import coerce, host_arrays
 from jaxseq._base.indexing import row_count
-from jaxseq._base.jaxprs import callables
+from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.tracing.transforms import PyTree, Tree
 from jaxseq._core import bucketing, unpacking
 from jaxseq._core.bucketing import Offsets, Rows
@@ -17,6 +17,11 @@ from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.recurrence import derivatives
 from jaxseq._kernels.recurrence.cells import trace_cell
 from jaxseq._kernels.recurrence.loop import Cell
+
+_KEYS = (
+    "Give each slot a key: put r.with_values(jax.random.split(key, r.capacity)) among xs, and draw "
+    "from its element."
+)
 
 
 @bucketing.jit("reverse")
@@ -39,7 +44,8 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
 
     Args:
         f: A pure `f(carry, x) -> (carry, y)` for one sequence's carry and one element. A Flax
-            cell fits as it is, an Equinox one as `lambda h, x: (cell(x, h),) * 2`.
+            cell fits as it is, an Equinox one as `lambda h, x: (cell(x, h),) * 2`. Random numbers
+            need a key from `x` or the carry: a draw from one that `f` closes over is refused.
         init: A pytree of `[B, ...]` arrays. An empty sequence returns its row of it.
         xs: A `Ragged`, or a pytree of them with equal offsets. Not nested.
         reverse: Start at each sequence's own end. Outputs still line up with inputs.
@@ -73,6 +79,7 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
     init = jax.tree.map_with_path(as_carry, init)
     callables.initialize(f, init, values)
     cell, init, values = trace_cell(f, init, values, offsets)
+    hazards.refuse_constant_draws(cell, "f", "step of every sequence", _KEYS)
     sizes = [(batch,), (row_count(values),)]
     final, ys = _scan(
         cell, Rows(init), Rows(values), Offsets(offsets), bool(reverse), trim_to=sizes

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import row_count, where_rows
-from jaxseq._base.jaxprs import callables
+from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import nesting, unpacking
 from jaxseq._core.ragged import Ragged, V, unpack
@@ -89,4 +89,5 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Tree, *, reverse: boo
         return jax.tree.unflatten(jax.tree.structure(a), leaves)
 
     combine, (xs, _) = callables.trace_loop(on_rows, (xs, xs), levels, retype=_widened_row)
+    hazards.refuse_constant_draws(combine, "fn", "pair", "Draw outside, and put that in elems.")
     return cast(Tree, _associative_scan(xs, levels, combine, reverse=bool(reverse)))
