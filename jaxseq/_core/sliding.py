@@ -39,7 +39,8 @@ def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Paddin
             f"Give start or padding, not both: start={start} means padding ({-start}, "
             f"{span - 1 + start}), but padding is {padding!r}."
         )
-    return Window(size, stride, dilation, *_padding_sides(padding, span))
+    is_same = isinstance(padding, str) and padding.lower() == "same"
+    return Window(size, stride, dilation, *_padding_sides(padding, span), is_same)
 
 
 def per_window(kernel: Callable[..., Array]) -> Callable[..., Ragged[Any]]:

@@ -74,6 +74,25 @@ every_geometry = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(3, 2, 1), (4, 2, 1), (5, 4, 1), (3, 3, 2), (2, 5, 1)]
+)
+def test_strided_same_padding_is_xlas_for_each_sequence(size, stride, dilation):
+    r, kernel = random_batch(range(12), (2,)), normal(size, 2, 3)
+    options = {"stride": stride, "dilation": dilation, "padding": "same"}
+
+    def alone(x):
+        layout = "NWC", "WIO", "NWC"
+        return jax.lax.conv_general_dilated(
+            x[None], kernel, [stride], "SAME", None, [dilation], layout
+        )[0]
+
+    expected = [np.zeros((0, 3)), *map(alone, rows(r)[1:])]
+    assert_rows(jax.jit(lambda r: js.conv1d(r, kernel, **options))(r), expected)
+    patches = js.windows(r, size, **options)
+    assert_rows(patches.map(lambda x: jnp.einsum("nkd,kdf->nf", x, kernel)), expected)
+
+
 @every_geometry
 @pytest.mark.needs("torch")
 def test_the_reference_equals_torch(shape, sides, ours, options):

@@ -18,6 +18,8 @@ class Window(NamedTuple):
     dilation: int
     left: int
     right: int
+    same: bool = False
+    """XLA's "SAME": each sequence takes only the padding that it needs, half on either side."""
 
     @property
     def length_change(self) -> int:
@@ -67,10 +69,19 @@ def make_anchors(offsets: Array, slots: int, window: Window) -> tuple[Anchors, A
         lengths > 0, jnp.maximum(lengths + window.length_change, 0) // window.stride
     )
     new_offsets = offset_math.prefix_sums(counts)
-    per_sequence = jnp.stack([offsets[:-1], lengths, new_offsets[:-1]], 1)
-    start, length, first = take_rows(per_sequence, offset_math.segment_ids(new_offsets, capacity)).T
+    # Window m of the buffer is anchored at position `m * stride - origin` of its sequence. The two
+    # terms may wrap, but their difference is right.
+    origins = new_offsets[:-1] * window.stride
+    if window.same:
+        # The full padding fits a last window that is anchored at the last element. With elements
+        # beyond that anchor, as much less is needed.
+        needed = jnp.maximum(window.left + window.right - (lengths - 1) % window.stride, 0)
+        origins -= window.left - needed // 2
+    per_sequence = jnp.stack([offsets[:-1], lengths, origins], 1)
+    ids = offset_math.segment_ids(new_offsets, capacity)
+    start, length, origin = take_rows(per_sequence, ids).T
     used = offset_math.in_use(new_offsets, capacity)
-    before = where_rows(used, (iota(capacity) - first) * window.stride)
+    before = where_rows(used, iota(capacity) * window.stride - origin)
     return Anchors(start + before, before, where_rows(used, length - before)), new_offsets
 
 

@@ -49,8 +49,9 @@ def conv1d(
         stride: The step between windows.
         dilation: The distance between the kernel's taps.
         padding: In place of `start`: `(left, right)`, one int for both, `"valid"` (none),
-            `"causal"` (`span - 1` on the left) or `"same"` (`(span - 1) // 2` on the left and the
-            rest on the right).
+            `"causal"` (`span - 1` on the left) or `"same"`. That is what XLA, Flax and Keras
+            give each sequence alone: the least padding for `ceil(L / stride)` windows, with the
+            larger half on the right.
         groups: The number of groups of inputs and outputs, as in a grouped convolution. D makes it
             depthwise.
 
