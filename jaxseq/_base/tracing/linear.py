@@ -14,6 +14,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxseq._base.tracing import settings
+from jaxseq._base.tracing.settings import Settings
 from jaxseq._base.tracing.transforms import vary_like
 
 Kernel = Callable[..., Array]
@@ -25,9 +27,11 @@ class _Rule(NamedTuple):
     transpose: Transpose | None  # `(cotangent, *operands)`, with None for the linear ones.
     arity: int  # How many operands it is linear in. The rest are indices.
     multilinear: bool = False  # Linear in each operand separately, as a product is.
+    settings: Settings | None = None  # Those at the call, which derivatives inherit.
 
 
 def _bind(rule: _Rule, *operands: Any) -> Array:
+    rule = rule if rule.settings else rule._replace(settings=settings.current())
     return cast(Array, _linear_p.bind(*vary_like(operands), rule=rule))
 
 
@@ -129,10 +133,20 @@ def _batch(mapped: Any, operands: Any, axes: Any, *, rule: _Rule) -> tuple[Array
     return _bind(rule._replace(kernel=kernel, transpose=rule.transpose and transpose), *operands), 0
 
 
+def _as_called(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a rule that traces the kernel under the settings of the call."""
+
+    def run(*args: Any, rule: Any) -> Any:
+        with rule.settings.restored():
+            return fn(*args, rule=rule)
+
+    return run
+
+
 _linear_p = Primitive("jaxseq_linear")
-_linear_p.def_impl(_apply)
-_linear_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=False))
+_linear_p.def_impl(_as_called(_apply))
+_linear_p.def_abstract_eval(_as_called(_result_type))
+mlir.register_lowering(_linear_p, _as_called(mlir.lower_fun(_apply, multiple_results=False)))
 ad.primitive_jvps[_linear_p] = _jvp
-ad.primitive_transposes[_linear_p] = _transpose
+ad.primitive_transposes[_linear_p] = _as_called(_transpose)
 batching.fancy_primitive_batchers[_linear_p] = _batch

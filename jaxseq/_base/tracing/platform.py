@@ -20,6 +20,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jaxseq._base.tracing import settings
+from jaxseq._base.tracing.settings import Settings, forced_platform
 from jaxseq._base.tracing.transforms import Function, vary_branches, vary_like
 
 PLATFORMS = {"cpu": ("cpu",), "gpu": ("cuda", "rocm"), "tpu": ("tpu",)}
@@ -27,7 +29,6 @@ PLATFORMS = {"cpu": ("cpu",), "gpu": ("cuda", "rocm"), "tpu": ("tpu",)}
 
 _Implementation = Callable[..., Any]
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-_forced = jax.make_user_context(None)  # Part of the key of every cache of `jit`.
 
 
 @contextlib.contextmanager
@@ -35,7 +36,7 @@ def force(platform: str | None) -> Iterator[None]:
     """For tests: runs the implementations for `platform` on whatever device there is."""
     if platform is not None and platform not in PLATFORMS:
         raise ValueError(f"platform must be one of {list(PLATFORMS)}, got {platform!r}.")
-    with _forced(platform):
+    with forced_platform(platform):
         yield
 
 
@@ -100,8 +101,8 @@ def traced_kernel(**variants: _Implementation) -> Callable[[Function], Function]
 def _choose_when_traced(
     implementations: Mapping[str, _Implementation], operands: Any, options: Any
 ) -> Any:
-    if _forced.value:
-        return _choose(implementations, _forced.value)(*operands, **options)
+    if forced_platform.value:
+        return _choose(implementations, forced_platform.value)(*operands, **options)
     calls = vary_branches(
         [
             functools.partial(implementation, *operands, **options)
@@ -147,13 +148,12 @@ class _Candidates:
     """The implementations that one call may use, and the settings that it was traced with."""
 
     implementations: tuple[tuple[str, _Implementation], ...]
-    x64: bool
-    forced: str | None
+    settings: Settings
 
     def run(self, *leaves: Array, platform: str = "default", partitioned: bool = False) -> Any:
-        implementation = _choose(dict(self.implementations), self.forced or platform, partitioned)
-        with jax.enable_x64(self.x64), _forced(self.forced):
-            return _traced_once(implementation)(*leaves)
+        with self.settings.restored():
+            platform = forced_platform.value or platform
+            return _traced_once(_choose(dict(self.implementations), platform, partitioned))(*leaves)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -169,7 +169,7 @@ def _choose_when_lowered(
         (name, _Flattened(implementation, tree, tuple(options.items())))
         for name, implementation in implementations.items()
     )
-    return _bind(_Candidates(flat, jax.enable_x64.value, _forced.value), leaves)
+    return _bind(_Candidates(flat, settings.current()), leaves)
 
 
 def _platform_of(device: Any) -> str:
@@ -220,7 +220,7 @@ def _lower(platform: str, ctx: Any, *values: Any, candidates: _Candidates, resul
         avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in],
         avals_out=[jax.core.ShapedArray(*x) for x in results],
     )
-    with jax.enable_x64(candidates.x64), jax.sharding.use_abstract_mesh(_NO_MESH):
+    with candidates.settings.restored(), jax.sharding.use_abstract_mesh(_NO_MESH):
         return mlir.lower_fun(run)(ctx, *values)
 
 

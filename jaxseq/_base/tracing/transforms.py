@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxseq._base.tracing import settings
+
 PyTree: TypeAlias = Any
 """Arrays or batches in any structure of tuples, dicts and the like, which no type can describe."""
 Tree = TypeVar("Tree")
@@ -90,7 +92,10 @@ def vary_branches(branches: Sequence[Callable[[], Tree]]) -> list[Callable[[], T
 
 
 class custom_jvp(Generic[Arguments, Tree]):
-    """`jax.custom_jvp` with `shard_map` types. Keywords are static, and reach the rule too."""
+    """`jax.custom_jvp` with `shard_map` types, whose rule runs under the settings of the call.
+
+    Keywords are static, and reach the rule too.
+    """
 
     def __init__(self, fn: Callable[Arguments, Tree]) -> None:
         self.fn: Callable[..., Tree] = fn
@@ -99,8 +104,14 @@ class custom_jvp(Generic[Arguments, Tree]):
         self.rule, self.symbolic_zeros = rule, symbolic_zeros
 
     def __call__(self, *operands: Arguments.args, **options: Arguments.kwargs) -> Tree:
+        at_call = settings.current()
+
+        def rule(primals: Any, tangents: Any) -> Any:
+            with at_call.restored():
+                return self.rule(primals, tangents, **options)
+
         fn = jax.custom_jvp(functools.partial(self.fn, **options))
-        fn.defjvp(functools.partial(self.rule, **options), self.symbolic_zeros)
+        fn.defjvp(rule, self.symbolic_zeros)
         return fn(*vary_like(operands))
 
 
