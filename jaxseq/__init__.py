@@ -1,6 +1,6 @@
 """Variable-length sequences for JAX, held as values plus offsets."""
 
-from jaxseq import _pickles
+from jaxseq import _methods, _pickles
 from jaxseq._base.tracing.transforms import profiled as _profiled
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import Decoded, TopK
@@ -169,4 +169,5 @@ def _publish(name: str) -> None:
 
 for _name in __all__:
     _publish(_name)
+_methods.attach(__all__)
 _pickles.register()

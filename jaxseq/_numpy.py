@@ -1,24 +1,19 @@
 """NumPy's ufuncs, functions and reductions on a `Ragged`, and what to write for the rest."""
 
-import functools
-import math
+import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-import jaxseq as js
-from jaxseq._base import checks, dtypes
-from jaxseq._base.indexing import iota
-from jaxseq._core import bucketing, host_indexing, nesting, operators
-from jaxseq._core.bucketing import Offsets, Rows
-from jaxseq._core.ragged import Ragged, operate, unpack
-from jaxseq._kernels.barrier import materialize
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
+from jaxseq._core import axes
+from jaxseq._core.concrete import host_values
+from jaxseq._core.operators import COMPARISONS, operate
+from jaxseq._core.ragged import Ragged, is_batch, unpack
+from jaxseq._ops.sequence import argmax, concatenate, cumulative, pool, variance, where
 
 # These go through the operators, which compare integers with floats exactly.
 _OPERATORS = {
@@ -32,23 +27,41 @@ _OPERATORS = {
     np.power: operator.pow,
     np.matmul: operator.matmul,
 }
-_REDUCTIONS = ["sum", "prod", "mean", "var", "std", "max", "min", "any", "all"]
-_ALONG_ONE_AXIS = ["argmax", "argmin", "cumsum"]
-_ELEMENTWISE = [
-    "clip",
-    "round",
-    "around",
-    "nan_to_num",
-    "real",
-    "imag",
-    "zeros_like",
-    "ones_like",
-    "full_like",
-]
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(pool, name) for name in ["sum", "prod", "mean", "max", "min", "any", "all"]},
+    "var": variance.var,
+    "std": variance.std,
+    "argmax": argmax.argmax,
+    "argmin": argmax.argmin,
+    "cumsum": cumulative.cumsum,
+}
+_PARAMETERS = {name: {*inspect.signature(fn).parameters} for name, fn in _REDUCTIONS.items()}
+
+# NumPy's options that a batch takes only at their defaults, with what to write instead.
+_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "out": ((None,), "It is immutable, so assign the result."),
+    "copy": ((True,), "It is immutable, so assign the result."),
+    "dtype": ((None,), "Use astype."),
+    "where": ((True,), "Use js.where, or select with r[mask]."),
+    "keepdims": ((False,), "To get a value for each slot, write js.broadcast(result, r)."),
+    "initial": ((), "For the result of an empty sequence, the method takes empty=."),
+    "shape": ((None,), "For another shape use js.from_lengths."),
+    "order": (("C", "K", None), ""),
+    "casting": (("same_kind",), ""),
+    "subok": ((True,), ""),
+    "device": ((None,), "Use jax.device_put."),
+}
 
 _HINTS = {
     "at put fill mask_where fillna fill_none": "js.where(condition, new, r), or js.spread",
     "T transpose swapaxes moveaxis": "js.to_padded(r), or r.map(f) for the feature axes",
+    "take": "js.take(r, index) for whole sequences, or js.take_along(r, positions) within each",
+    "split array_split": "js.split(r, starts), with a bool for each slot, or slices of r",
+    "reshape": "r.map(f) for the feature axes, or js.reshape(r, width) to regroup each sequence",
+    "repeat": (
+        "js.reshape(r.map(lambda x: jnp.stack([x] * n, 1)), width) to repeat each element n times, "
+        "or js.take(r, np.arange(len(r)).repeat(n)) for whole sequences"
+    ),
     "size count": "r.lengths, or r.lengths.sum()",
     "flatten flat explode hstack": "r.ravel(), or js.flatten(r) to merge two levels",
     "to_numpy numpy array asarray stack vstack pad": "js.to_list(r), js.to_padded(r) or r.ravel()",
@@ -84,14 +97,16 @@ _HINTS = {
     "squeeze expand_dims": "r[..., 0] or r[..., None]",
 }
 _HINT_OF = {name: hint for names, hint in _HINTS.items() for name in names.split()}
+public_names: set[str] = set()
+"""Those of `jaxseq`, which fills it."""
 
 
 def _hint(name: str) -> str:
     if name in _HINT_OF:
         return f"Write {_HINT_OF[name]}."
-    if name in js.__all__:
+    if name in public_names:
         return f"Write js.{name}(r, ...), which works on each sequence."
-    if name in _ELEMENTWISE or isinstance(getattr(np, name, None), np.ufunc):
+    if getattr(np, name, None) in _FUNCTIONS or isinstance(getattr(np, name, None), np.ufunc):
         return f"Write np.{name}(r, ...)."
     return "For each element use r.map(f); for NumPy arrays, r.ravel() or js.to_list(r)."
 
@@ -108,20 +123,44 @@ def missing_attribute(name: str) -> Callable[..., NoReturn]:
 
 
 def _refuse_options(name: str, options: dict[str, Any]) -> None:
-    for option in (x for x in options if options[x] is not None and options[x] is not False):
-        fix = {
-            "out": "It is immutable, so assign the result.",
-            "dtype": "Use astype.",
-            "where": "Use js.where, or select with r[mask].",
-            "keepdims": "To get a value for each slot, write js.broadcast(result, r).",
-        }
-        raise TypeError(
-            f"{name} of a Ragged takes no {option}= here. {fix.get(option, '')}".strip()
-        )
+    for option, value in options.items():
+        defaults, fix = _OPTIONS.get(option, ((), ""))
+        if not any(type(value) is type(x) and value == x for x in defaults):
+            raise TypeError(f"{name} of a Ragged takes no {option}= here. {fix}".strip())
 
 
-def ravel(r: Ragged[Any]) -> np.ndarray:
-    return host_indexing.trimmed(*unpack(r, "r"), "ravel")[0].ravel()
+def reduce(name: str, r: Ragged[Any], axis: Any, **options: Any) -> Any:
+    """`r.<name>(axis)`."""
+    own = {key: options.pop(key) for key in options.keys() & _PARAMETERS[name]}
+    features = axes.parse(axis, r) if name != "cumsum" and options.get("keepdims") else None
+    if features and features.over == "features":
+        del options["keepdims"]
+    _refuse_options(name, options)
+    result = _REDUCTIONS[name](r, axis=axis, **own)
+    if not features:
+        return result
+    kept = range(1, r.flat_values.ndim)
+    return result[..., *(None if a in features.features else slice(None) for a in kept)]
+
+
+def _operand(x: Any) -> Any:
+    """NumPy passes a scalar on as a 0-d array, in which a float64 threshold would be rounded."""
+    return x[()] if type(x) is np.ndarray else x
+
+
+def _check_promotion(name: str, operands: Any) -> None:
+    """Refuses concrete integers that the common dtype would change, where NumPy's is wider."""
+    typed = [x for x in operands if hasattr(x, "dtype")]
+    if len({x.dtype for x in typed}) < 2:
+        return
+    common = dtypes.promote(*(x.flat_values if is_batch(x) else x for x in typed))
+    if not dtypes.is_half(common) and dtypes.is_inexact(common):
+        return
+    for x in (x for x in typed if x.dtype.kind in "iu" and not np.can_cast(x.dtype, common)):
+        host = host_values(*unpack(x, "r")) if is_batch(x) else checks.concrete(x)
+        if host is not None:
+            narrowing.cast_exactly(host, common, f"An operand of {name}")
+            narrowing.check_rounding([host], common, f"An operand of {name}")
 
 
 def ufunc(fn: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -135,109 +174,125 @@ def ufunc(fn: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     if not op:
         raise TypeError(f"jax.numpy has no elementwise {name}. Write r.map(f) with a JAX function.")
     _refuse_options(f"np.{name}", options)
-    if not all(isinstance(x, Ragged) or operators.is_operand(x) for x in inputs):
-        return NotImplemented
-    # NumPy passes a scalar on as a 0-d array, in which a float64 threshold would be rounded.
-    return operate(op, *(x[()] if isinstance(x, np.ndarray) else x for x in inputs))
+    if op not in COMPARISONS:
+        _check_promotion(f"np.{name}", inputs)
+    return operate(op, *map(_operand, inputs))
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def run(a: Ragged[Any], axis: Any = None, **options: Any) -> Any:
+        if "correction" in options:
+            options["ddof"] = options.pop("correction")
+        result = getattr(a, name)(axis, **options)
+        if name in ("sum", "prod", "cumsum") and a.dtype.kind in "iu" and a.dtype != np.int64:
+            _check_overflow(name, a, result, axis, options)
+        return result
+
+    return run
+
+
+def _check_overflow(name: str, r: Ragged[Any], result: Any, axis: Any, options: Any) -> None:
+    """NumPy computes in 64 bits. A concrete result that has wrapped is far from that of floats."""
+
+    def on_host(x: Any) -> Any:
+        return host_values(*unpack(x, "r")) if is_batch(x) else checks.concrete(x)
+
+    if (exact := on_host(result)) is None or exact.dtype.itemsize == 8:
+        return
+    rough = on_host(getattr(r.astype(np.float32), name)(axis, **options))
+    if (abs(rough - exact) > 2**31).any():
+        raise ValueError(
+            f"np.{name} of these integers does not fit in {exact.dtype}. Cast them with "
+            "r.astype(float), or turn on jax_enable_x64."
+        )
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, **options: Any) -> Any:
+    low, high = (options.pop(key, x) for key, x in [("min", a_min), ("max", a_max)])
+    _refuse_options("np.clip", options)
+    if getattr(a, "dtype", np.dtype(float)).kind in "iu":  # A bound beyond the dtype cuts nothing.
+        lowest, highest = dtypes.limits(a.dtype)
+        low = None if type(low) is int and low <= lowest else low
+        high = None if type(high) is int and high >= highest else high
+    bounds = [(fn, x) for fn, x in [(np.maximum, low), (np.minimum, high)] if x is not None]
+    for fn, bound in bounds:
+        a = fn(a, bound)
+    return a
+
+
+def _round(a: Ragged[Any], decimals: Any = 0, **options: Any) -> Any:
+    _refuse_options("np.round", options)
+    digits = checks.as_int(decimals, "decimals")
+    if dtypes.is_inexact(a.dtype):
+        return a.map(lambda x: jnp.round(x, digits))
+    if digits < 0:
+        raise ValueError(f"np.round cannot round integers to decimals={digits}. Use astype or //.")
+    return a
+
+
+def _nan_to_num(x: Ragged[Any], **options: Any) -> Any:
+    fills = {key: options.pop(key) for key in options.keys() & {"nan", "posinf", "neginf"}}
+    _refuse_options("np.nan_to_num", options)
+    if not dtypes.is_inexact(x.dtype):
+        return x
+    real = np.empty(0, x.dtype).real.dtype
+    fills = {key: coerce.as_fill(y, real, key) for key, y in fills.items() if y is not None}
+    return x.map(lambda values: jnp.nan_to_num(values, **fills))
+
+
+def _full_like(a: Ragged[Any], fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+    _refuse_options("np.full_like", options)
+    dtype = a.dtype if dtype is None else narrowing.as_dtype(dtype)
+    row = coerce.as_fill(fill_value, dtype, "fill_value", a.flat_values.shape[1:])
+    return a.map(lambda x: jnp.broadcast_to(row, x.shape))
+
+
+def _ravel(a: Ragged[Any], **options: Any) -> Any:
+    _refuse_options("np.ravel", options)
+    return a.ravel()
+
+
+def _where(condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise TypeError(f"np.where of a Ragged needs both choices. {_hint('nonzero')}")
+    _check_promotion("np.where", choices)
+    return where.where(condition, *choices)
+
+
+def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Any:
+    _refuse_options("np.concatenate", {"out": out, **options})
+    return concatenate.concatenate(arrays, axis=axis)
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, name): _reduction(name) for name in _REDUCTIONS},
+    np.amax: _reduction("max"),
+    np.amin: _reduction("min"),
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.ravel: _ravel,
+    np.clip: _clip,
+    np.round: _round,
+    np.around: _round,
+    np.nan_to_num: _nan_to_num,
+    np.real: lambda val: operate(jnp.real, val),
+    np.imag: lambda val: operate(jnp.imag, val),
+    np.full_like: _full_like,
+    np.zeros_like: lambda **options: _full_like(fill_value=0, **options),
+    np.ones_like: lambda **options: _full_like(fill_value=1, **options),
+}
+_BUILT_IN = {np.where: _where, np.concatenate: _concatenate}  # Before NumPy 2.4, no signature.
 
 
 def function(fn: Any, *args: Any, **options: Any) -> Any:
-    name = {"amax": "max", "amin": "min"}.get(fn.__name__, fn.__name__)
-    if fn.__module__ != "numpy":  # Such as np.linalg.norm.
-        raise TypeError(f"{fn.__module__}.{name} does not take a Ragged. {_hint(name)}")
-    if name in ("shape", "ndim"):
-        return getattr(args[0], name)
-    if name in (*_REDUCTIONS, *_ALONG_ONE_AXIS, "ravel") and isinstance(args[0], Ragged):
-        return getattr(args[0], name)(*args[1:], **options)
-    if name in _ELEMENTWISE:
-        others = [*args[1:], *options.values()]
-        if isinstance(args[0], Ragged) and not any(isinstance(x, Ragged) for x in others):
-            return args[0].map(lambda x: getattr(jnp, name)(x, *args[1:], **options))
-        raise TypeError(f"For np.{name} of several batches write js.map(jnp.{name}, a, b, ...).")
-    if name == "where":
-        return js.where(*args) if len(args) == 3 else function(np.nonzero, *args)
-    if name == "concatenate":
-        axis = args[1] if len(args) > 1 else options.pop("axis", 0)
-        _refuse_options("np.concatenate", options)
-        # jaxseq's axis 1 is the innermost level, and NumPy's would be the outermost.
-        first = next(r for r in args[0] if isinstance(r, Ragged))
-        depth, axis = len(first.levels), checks.as_axis(axis, first.ndim, "the batches")
-        if axis not in (0, depth):
-            raise ValueError(
-                f"np.concatenate of batches takes axis 0, or {depth} to join their sequences; got "
-                f"{axis}. For features write js.map(lambda *xs: jnp.concatenate(xs, -1), a, b)."
-            )
-        return js.concatenate(args[0], axis=min(axis, 1))
-    raise TypeError(f"np.{name} does not take a Ragged. {_hint(name)}")
-
-
-def _op(name: str, ddof: int | None) -> Callable[[Ragged[Any]], Any]:
-    op: Callable[..., Any] = getattr(js, name)
-    return op if ddof is None else functools.partial(op, ddof=ddof)
-
-
-def _features_as_slots(x: Array, axes: Sequence[int]) -> tuple[Array, int]:
-    """`[N * count, ...]`, with each slot's elements along the feature `axes` in a row."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    x = jnp.moveaxis(x, axes, range(1, 1 + len(axes)))
-    return x.reshape(checks.check_size(len(x) * count, "r.size"), *x.shape[1 + len(axes) :]), count
-
-
-@bucketing.jit("name", "axes", "ddof")
-def _over_all_slots(x: Array, levels: Levels, name: str, axes: tuple[int, ...], ddof: Any) -> Any:
-    """Reduces the batch as a single sequence."""
-    values, count = _features_as_slots(x, axes)
-    offsets = iota(2) * offset_math.innermost(levels)[-1] * count
-    is_invalid = ~validity.all_valid(levels, len(x))
-    offsets = validity.invalidate(offsets, len(values), bad_batch=is_invalid)
-    return _op(name, ddof)(Ragged.unchecked(values, offsets))[0]
-
-
-@nesting.per_slot
-def _over_features(
-    x: Array, offsets: Array, *, name: str, axes: tuple[int, ...], ddof: Any, keepdims: bool
-) -> Array:
-    x = offset_math.mask_tail(materialize(x), offsets)
-    if name == "cumsum":
-        return jnp.cumsum(dtypes.widen(x), axes[0]).astype(jnp.cumsum(x[:0]).dtype)
-    values, count = _features_as_slots(x, axes)
-    if name in ("var", "std") or count == 0:  # jnp's would round large integers, or raise.
-        result = _op(name, ddof)(Ragged.unchecked(values, iota(len(x) + 1) * count))
-    elif name in ("argmax", "argmin"):
-        result = getattr(jnp, name)(x, axes[0]).astype(np.int32)
-    else:
-        result = getattr(jnp, name)(x, axes)
-    return offset_math.mask_tail(jnp.expand_dims(result, axes) if keepdims else result, offsets)
-
-
-def reduce(name: str, r: Ragged[Any], axis: Any, **options: Any) -> Any:
-    """`r.<name>(axis)`."""
-    values, levels = unpack(r, "r")
-    ddof = checks.as_size(options.pop("ddof", 0), "ddof") if name in ("var", "std") else None
-    depth = len(levels)
-    if name in _ALONG_ONE_AXIS and (axis is None or np.iterable(axis)):
-        raise ValueError(
-            f"{name} of a Ragged needs one axis, got {axis}. Write r.{name}(axis={depth}) within "
-            f"each sequence, or r.ravel().{name}() over all elements."
-        )
-    given = range(r.ndim) if axis is None else axis if np.iterable(axis) else [axis]
-    axes = sorted(checks.as_axis(x, r.ndim, "r") for x in given)
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"axis names an axis twice: {axis}.")
-    ragged = [x for x in axes if x <= depth]
-    features = tuple(x - depth for x in axes if x > depth)
-    keepdims = not ragged and name != "cumsum" and bool(options.pop("keepdims", False))
-    _refuse_options(name, options)
-    if not ragged:
-        return _over_features(
-            values, levels, name=name, axes=features, ddof=ddof, keepdims=keepdims
-        )
-    if axes == [depth]:
-        return _op(name, ddof)(r)
-    if len(ragged) == depth + 1:
-        return _over_all_slots(Rows(values), Offsets(levels), name, features, ddof, trim_to=())
-    raise ValueError(
-        f"{name} cannot take axis={axis} of a Ragged of shape {r.shape}. Use axis={depth} for each "
-        f"sequence, {tuple(range(depth + 1))} for all slots, a feature axis, or None. To reduce "
-        "across sequences position by position, use js.to_padded."
-    )
+    if fn in _BUILT_IN:
+        return _BUILT_IN[fn](*args, **options)
+    name = fn.__name__
+    module = "np" if fn.__module__ == "numpy" else fn.__module__
+    if fn not in _FUNCTIONS:
+        raise TypeError(f"{module}.{name} does not take a Ragged. {_hint(name)}")
+    given = inspect.signature(fn).bind(*args, **options).arguments
+    given |= given.pop("kwargs", {})
+    if fn is not np.clip and not is_batch(next(iter(given.values()))):
+        raise TypeError(f"np.{name} takes a Ragged only as its first argument.")
+    return _FUNCTIONS[fn](**given)

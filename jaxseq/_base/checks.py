@@ -19,7 +19,9 @@ def concrete(x: Any) -> np.ndarray | None:
         x = x.to_concrete_value()
         if x is None:
             return None
-    return np.asarray(x)
+    # An explicit transfer, which `jax.transfer_guard` allows.
+    is_guarded = isinstance(x, jax.Array) and jax.transfer_guard_device_to_host.value
+    return np.asarray(jax.device_get(x) if is_guarded else x)
 
 
 def describe(x: Any) -> str:

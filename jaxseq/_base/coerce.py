@@ -14,6 +14,7 @@ from jaxseq._base import dtypes
 from jaxseq._base.checks import MAX_SIZE, as_int32, check_counts, check_size, concrete
 from jaxseq._base.host_arrays import as_numpy, integers_among, leaf_types
 from jaxseq._base.narrowing import cast_exactly, check_rounding
+from jaxseq._base.tracing.transforms import Tree
 
 Values: TypeAlias = ArrayLike | Sequence[Any]
 """An array, or anything that NumPy turns into one."""
@@ -28,7 +29,7 @@ def _as_operand(host: np.ndarray) -> Array:
     return cast(Array, host)
 
 
-def as_array(x: Any, name: str) -> Array:
+def as_array(x: Any, name: str, copy: bool = True) -> Array:
     """Returns `x` in a dtype that JAX keeps.
 
     Host data is copied. JAX may share a NumPy buffer, or read it after the call has returned, and
@@ -44,15 +45,38 @@ def as_array(x: Any, name: str) -> Array:
     narrowed = cast_exactly(array, dtypes.canonical(array.dtype), name)
     if narrowed is not array or type(x) is not np.ndarray:
         check_rounding([*integers_among([x], narrowed), array], narrowed.dtype, name)
-    return _as_operand(narrowed.copy() if narrowed is array else narrowed)
+    return _as_operand(narrowed.copy() if copy and narrowed is array else narrowed)
 
 
-def on_device(x: Array | np.ndarray) -> Array:
-    """Moves host data that nobody else holds. Under `jit` it stays concrete, and so checkable."""
+def is_on_host(x: Any) -> bool:
+    """Whether NumPy can read `x` where it is."""
+    if isinstance(x, jax.core.Tracer) or not dtypes.is_numeric(x.dtype):
+        return False
+    return isinstance(x, np.ndarray) or [d.platform for d in x.devices()] == ["cpu"]
+
+
+def on_device(x: Array | np.ndarray, like: Any = None) -> Array:
+    """Moves host data that nobody else holds. Under `jit` it stays concrete, and so checkable.
+
+    It gets the weak type of `like`, and its device if it is committed to a single one.
+    """
     if isinstance(x, jax.Array):
         return x
+    is_placed = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
+    device, *others = like.devices() if is_placed and like.committed else [None]
     with jax.ensure_compile_time_eval():
-        return cast(Array, jax.device_put(x))
+        result: Any = jax.device_put(x, None if others else device)
+    if dtypes.is_weak(like) and like.dtype == result.dtype:
+        # As JAX does when it unpickles one. A cast would compile for every shape.
+        result.aval = result.aval.update(weak_type=True)
+    return cast(Array, result)
+
+
+def explicitly_moved(tree: Tree) -> Tree:
+    """Under `jax.transfer_guard`, `jit` may not move host data itself."""
+    if not jax.transfer_guard_host_to_device.value:
+        return tree
+    return cast(Tree, jax.tree.map(on_device, tree))
 
 
 def as_indices(x: Any, name: str, ndim: int | None = None) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 
 def canonical(dtype: Any) -> np.dtype:
@@ -21,6 +21,16 @@ def is_inexact(dtype: Any) -> bool:
 
 def is_numeric(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and (dtype.kind in "biu" or is_inexact(dtype))
+
+
+def is_weak(x: Any) -> bool:
+    """Whether `x` is weakly typed, as what is computed from Python's scalars is."""
+    return bool(getattr(x, "weak_type", False))
+
+
+def weaken(x: Array) -> Array:
+    weak: Array = lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+    return weak
 
 
 def promote(*operands: Any) -> np.dtype:
@@ -72,6 +82,8 @@ def missing(dtype: Any) -> np.ndarray:
     """The fill value of `jnp`'s out-of-range reads: NaN, or an integer that is no valid index."""
     if is_inexact(dtype):
         return np.asarray(np.nan, dtype)
+    if not is_numeric(dtype):  # A random key has none.
+        return np.asarray(0)
     lowest, highest = limits(dtype)
     return np.asarray(lowest or highest, dtype)
 

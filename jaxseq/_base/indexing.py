@@ -45,7 +45,10 @@ def unsqueeze_to(x: Index, ndim: int) -> Index:
 
 def where_rows(keep: Array, x: Array, other: Any = 0) -> Array:
     """Selects `x` where `keep`, which covers its leading axes, and `other` elsewhere."""
-    other = other.astype(x.dtype) if isinstance(other, Array) else np.asarray(other, x.dtype)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        other = jnp.zeros((), x.dtype)
+    else:
+        other = other.astype(x.dtype) if isinstance(other, Array) else np.asarray(other, x.dtype)
     return jnp.where(unsqueeze_to(keep, x.ndim), x, other)
 
 

@@ -1,191 +1,109 @@
-"""Shape bucketing for eager calls, so that a small batch of a new size compiles nothing.
+"""Shape bucketing, so that a cheap eager call of a new size compiles nothing.
 
 The host pads each size up to its bucket, runs the program for the buckets, and trims the result.
-That changes no value, as the padding is a longer tail and more empty sequences. A caller marks the
-arguments that have such sizes, and says what sizes the result has:
-
-    _take(Rows(x), Offsets(levels), Rows(index, fill=-1), Size(n), trim_to=(len(index), n))
-
-Equal sizes get equal buckets, so arguments that fit together still do. Traced, large and sharded
-calls go straight to an ordinary `jit`.
+The padding is a longer tail and more empty sequences. Equal sizes get equal buckets, so arguments
+that fit together still do.
 """
 
 import bisect
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxseq._base import dtypes
-from jaxseq._kernels.offsets import validity
-from jaxseq._kernels.offsets.offset_math import Levels, capacities
-
-Result = TypeVar("Result")
+from jaxseq._base import coerce, dtypes
+from jaxseq._base.tracing.transforms import PyTree
+from jaxseq._core.ragged import Ragged, is_batch, nest
 
 BUCKETS = 0, 64, 256, 1024, 4096, 16_384, 32_768, 65_536
-MAX_ELEMENTS = 2**20  # Of a padded argument. Beyond it the copies cost more than they save.
-# Up to this size, optimizing the machine code takes far longer than running it unoptimized.
-_MAX_UNOPTIMIZED, _UNOPTIMIZED = 4096, {"xla_backend_optimization_level": 0}
+BUDGET = 2**18
+"""The most work in a padded call. The unit is the time that copying one element takes."""
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
 
 
+class Unpadded(Exception):
+    """The call is better compiled for its own size."""
+
+
+def is_possible(leaves: Sequence[Any]) -> bool:
+    """Whether a call with these arrays is eager, and would run on the default CPU."""
+    return (
+        get_opaque_trace_state() == _EAGER
+        and not any(isinstance(x, jax.Array) and x.committed for x in leaves)
+        and not (jax.debug_nans.value or jax.debug_infs.value)  # The padding may compute NaN.
+        and jax.sharding.get_abstract_mesh().empty
+        and jax.default_backend() == "cpu"
+    )
+
+
 def bucket(size: int) -> int:
+    if size > BUCKETS[-1]:
+        raise Unpadded
     return BUCKETS[bisect.bisect_left(BUCKETS, size)]
 
 
-def sizes_of(levels: Levels, capacity: int) -> tuple[int, ...]:
-    """B, and the capacity of each level."""
-    return (len(levels[0]) - 1, *capacities(levels, capacity)) if levels else (capacity,)
+class Padder:
+    """Pads the arguments of one call, and gives up as soon as they exceed `max_elements`."""
 
+    def __init__(self, max_elements: float) -> None:
+        self.elements, self.max_elements = 0, max_elements
 
-@dataclasses.dataclass
-class _Marked:
-    """A pytree whose leaves have sizes to pad."""
+    def _count(self, elements: int) -> None:
+        self.elements += elements
+        if self.elements > self.max_elements:
+            raise Unpadded
 
-    value: Any
+    def _array(self, x: Any, fill: int, axes: int) -> Any:
+        if not dtypes.is_numeric(x.dtype):
+            raise Unpadded
+        shape = (*map(bucket, x.shape[:axes]), *x.shape[axes:])
+        self._count(math.prod(shape))
+        padded = np.full(shape, fill, x.dtype)
+        padded[tuple(map(slice, x.shape[:axes]))] = np.asarray(x)
+        return coerce.on_device(padded, like=x) if dtypes.is_weak(x) else padded
 
-    def sizes(self, leaf: Any) -> Sequence[int]:
-        raise NotImplementedError
+    def _offsets(self, offsets: Any) -> Any:
+        self._count(size := bucket(len(offsets) - 1) + 1)
+        return np.asarray(offsets).take(np.arange(size), mode="clip")
 
-    def pad(self, leaf: Any) -> Any:
-        raise NotImplementedError
+    def rows(self, tree: PyTree, fill: int = 0, axes: int = 1) -> PyTree:
+        """Pads the leading `axes` of each array, and every level of each batch."""
 
+        def pad(x: Any) -> Any:
+            if not isinstance(x, Ragged):
+                return self._array(x, fill, axes)
+            return nest(self._array(x.flat_values, 0, 1), list(map(self._offsets, x.levels)))
 
-@dataclasses.dataclass
-class Rows(_Marked):
-    """Arrays whose leading `axes` run over slots or sequences. Scalars pass as they are."""
-
-    fill: int = 0
-    axes: int = 1
-
-    def sizes(self, leaf: Any) -> Sequence[int]:
-        return cast(Sequence[int], leaf.shape[: self.axes])
-
-    def pad(self, leaf: Any) -> Any:
-        sizes = self.sizes(leaf)
-        padded = np.full((*map(bucket, sizes), *leaf.shape[self.axes :]), self.fill, leaf.dtype)
-        padded[tuple(map(slice, sizes))] = np.asarray(leaf)
-        return padded
-
-
-class Offsets(_Marked):
-    def sizes(self, leaf: Any) -> Sequence[int]:
-        return [len(leaf) - 1]
-
-    def pad(self, leaf: Any) -> Any:
-        return np.asarray(leaf).take(np.arange(bucket(len(leaf) - 1) + 1), mode="clip")
-
-
-class Size(_Marked):
-    """Static sizes of the result."""
-
-    def sizes(self, leaf: Any) -> Sequence[int]:
-        return [leaf]
-
-    def pad(self, leaf: Any) -> Any:
-        return bucket(leaf)
-
-
-def _is_eager() -> bool:
-    # The padding may compute NaN, which these would report.
-    is_debugging = jax.debug_nans.value or jax.debug_infs.value
-    no_mesh = jax.sharding.get_abstract_mesh().empty
-    return bool(get_opaque_trace_state() == _EAGER and no_mesh and not is_debugging)
-
-
-def _largest_size(args: Sequence[Any]) -> int | None:
-    """The largest of the marked sizes, or None if the call is not to be padded."""
-    if not _is_eager():
-        return None
-    largest, weak, array_dtypes = 0, False, set()
-    for arg in args:
-        is_marked = isinstance(arg, _Marked)
-        for leaf in jax.tree.leaves(arg.value) if is_marked else [arg]:
-            if isinstance(leaf, jax.Array) and leaf.committed:
-                return None
-            if isinstance(leaf, jax.Array | np.ndarray) and not isinstance(arg, Offsets):
-                array_dtypes.add(leaf.dtype)
-            if not is_marked:
-                continue
-            sizes = arg.sizes(leaf)
-            largest = max([largest, *sizes])
-            if largest > BUCKETS[-1]:
-                return None
-            if isinstance(arg, Rows):
-                elements = math.prod(map(bucket, sizes)) * math.prod(leaf.shape[arg.axes :])
-                if elements > MAX_ELEMENTS or not dtypes.is_numeric(leaf.dtype):
-                    return None
-                weak |= getattr(leaf, "weak_type", False)
-    # NumPy has no weak types, so a padded copy would promote differently beside another dtype.
-    return None if weak and len(array_dtypes) > 1 else largest
-
-
-def applies(*args: Any) -> bool:
-    """Whether a call with these arguments would be padded."""
-    return _largest_size(jax.tree.leaves(args)) is not None
+        return jax.tree.map(pad, tree, is_leaf=is_batch)
 
 
 def _trim_array(x: Any, sizes: Sequence[int]) -> np.ndarray:
-    """A negative size keeps the end of its axis."""
-    return np.array(np.asarray(x)[tuple(slice(n, None) if n < 0 else slice(n) for n in sizes)])
+    return np.array(np.asarray(x)[tuple(map(slice, sizes))])
 
 
-def _trim(x: Any, sizes: Sequence[int]) -> Any:
-    """For an array, or for a batch: anything with `flat_values` and `levels`."""
-    if not hasattr(x, "levels"):
-        return _trim_array(x, sizes)
-    trimmed, in_use = {}, sizes[0]
-    for offsets, size in zip(x.levels, sizes, strict=False):
-        trimmed[id(offsets)] = _trim_array(offsets, [size + 1])
-        in_use = trimmed[id(offsets)][in_use]
-    values = trimmed[id(x.flat_values)] = _trim_array(x.flat_values, sizes[-1:])
+def _trim_batch(r: Ragged[Any], sizes: Sequence[int]) -> Ragged[Any]:
+    levels, in_use = [], sizes[0]
+    for offsets, size in zip(r.levels, sizes, strict=False):
+        levels.append(_trim_array(offsets, [size + 1]))
+        in_use = levels[-1][in_use]
+    values = _trim_array(r.flat_values, sizes[-1:])
     values[in_use:] = 0  # An op that needs elements has marked the added sequences as missing.
-    return jax.tree.map(lambda leaf: trimmed[id(leaf)], x)
+    return nest(values, levels)  # type: ignore[arg-type]  # They are moved with the values.
 
 
-def _trim_all(result: Any, sizes: Any) -> Any:
+def trim(tree: PyTree, sizes: Any) -> PyTree:
+    """`sizes` has the leading sizes of each array, or B and the capacities of each batch.
+
+    For a list of results it may be a list.
+    """
     if isinstance(sizes, list):
-        return list(map(_trim_all, result, sizes))
-    return jax.tree.map(lambda x: _trim(x, sizes), result, is_leaf=lambda x: hasattr(x, "levels"))
-
-
-class Bucketed(Generic[Result]):
-    """A jitted function that takes marked arguments."""
-
-    def __init__(self, fn: Callable[..., Result], static: Sequence[str]) -> None:
-        self.exact: Callable[..., Result] = jax.jit(fn, static_argnames=static)
-
-        @functools.wraps(fn)
-        def trusting(*args: Any, **kwargs: Any) -> Result:
-            with validity.checked_on_host(True):  # A fifth less to compile.
-                return fn(*args, **kwargs)
-
-        self._unoptimized = jax.jit(trusting, static_argnames=static, compiler_options=_UNOPTIMIZED)
-
-    def __call__(self, *args: Any, trim_to: Any, **kwargs: Any) -> Result:
-        """`trim_to` has the leading sizes of each array, or `sizes_of` each batch, in the result.
-
-        For a list of results it is a list.
-        """
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        largest = _largest_size(leaves)
-        if largest is None:
-            args, kwargs = jax.tree.unflatten(
-                tree, (x.value if isinstance(x, _Marked) else x for x in leaves)
-            )
-            return self.exact(*args, **kwargs)
-        padded = (jax.tree.map(x.pad, x.value) if isinstance(x, _Marked) else x for x in leaves)
-        args, kwargs = jax.tree.unflatten(tree, padded)
-        compiled = self._unoptimized if largest <= _MAX_UNOPTIMIZED else self.exact
-        return cast(Result, jax.device_put(_trim_all(compiled(*args, **kwargs), trim_to)))
-
-
-def jit(*static_argnames: str) -> Callable[[Callable[..., Result]], Bucketed[Result]]:
-    return lambda fn: Bucketed(fn, static_argnames)
+        return list(map(trim, tree, sizes))
+    trimmed = jax.tree.map(
+        lambda x: (_trim_batch if is_batch(x) else _trim_array)(x, sizes), tree, is_leaf=is_batch
+    )
+    return jax.tree.map(coerce.on_device, trimmed, tree)

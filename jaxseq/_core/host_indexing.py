@@ -4,14 +4,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, coerce
+from jaxseq._base.tracing.transforms import jit
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.scatter.gather_scatter import gather
+
+_gather = jit()(gather)
 
 
 def offsets_on_host(offsets: Array, action: str = "Indexing", fix: str = "") -> np.ndarray:
@@ -43,12 +44,12 @@ def locate(
 def select(values: Array, levels: Levels, index: slice | np.ndarray) -> tuple[Array, Levels]:
     """The sequences `index` of the outermost level, or without levels the rows `index`."""
     slots, offsets = locate(list(map(offsets_on_host, levels)), index)
-    new_levels = list(map(coerce.on_device, offsets))
-    if not isinstance(values, Tracer) and dtypes.is_numeric(values.dtype):
-        return coerce.on_device(np.asarray(values)[slots]), new_levels
+    new_levels = [coerce.on_device(*pair) for pair in zip(offsets, levels, strict=True)]
+    if coerce.is_on_host(values):
+        return coerce.on_device(np.array(np.asarray(values)[slots]), like=values), new_levels
     if isinstance(slots, slice):
         return values[slots], new_levels
-    return gather(values, jnp.asarray(slots, np.int32)), new_levels
+    return _gather(values, coerce.on_device(slots.astype(np.int32))), new_levels
 
 
 def trimmed(values: Array, levels: Levels, op: str) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -111,27 +110,38 @@ def common_levels(
     return tuple(levels)
 
 
-def as_mask(
-    slots: int, levels: Levels, flags: Array, other_levels: Levels, name: str, mask: str
-) -> tuple[Array, Levels, int]:
-    """Checks a mask with values `flags`, for a batch of `slots` that may be nested deeper.
-
-    Returns the flags, the levels of the batch, and the level that the mask applies to.
-    """
-    at = min(len(other_levels), len(levels)) - 1
-    capacity = offset_math.capacities(levels, slots)[at]
-    if flags.dtype != bool and is_empty(flags, other_levels):
-        flags = jnp.zeros_like(flags, bool)
-    if flags.dtype != bool:
-        raise TypeError(
-            f"{mask} must be bool, got dtype {flags.dtype}. Compare it, as in {mask} != 0; to "
-            "read at positions use gather or take_along."
-        )
-    if flags.shape != (capacity,):
+def paired(levels: Levels, other_levels: Levels, name: str, other_name: str) -> Levels:
+    """Checks that the innermost sequences of two batches pair up. Returns the first's levels."""
+    batches = len(levels[-1]) - 1, len(other_levels[-1]) - 1
+    if len(levels) == len(other_levels) == 1 and batches[0] != batches[1]:
         raise ValueError(
-            f"{mask} must have one bool for each of the {capacity} slots, got shape {flags.shape}."
+            f"{name} and {other_name} must hold the same number of sequences, got {batches[0]} and "
+            f"{batches[1]}. Sequence i of one pairs with sequence i of the other: align them with "
+            "take."
         )
-    shared = common_levels(
-        levels[: at + 1], other_levels, (capacity, capacity), f"{name} and {mask}"
-    )
-    return flags, (*shared, *levels[at + 1 :]), at
+    if len(levels) != len(other_levels) or batches[0] != batches[1]:
+        raise ValueError(
+            f"{name} must have a sequence for each one of {other_name}: got {batches[0]} sequences "
+            f"in {len(levels)} levels for {batches[1]} in {len(other_levels)}."
+        )
+    names = f"The outer levels of {name} and {other_name}"
+    return (*common_levels(levels[:-1], other_levels[:-1], batches, names), levels[-1])
+
+
+_inherit = jit("capacity", "source_capacity")(validity.inherit)
+_cascade = jit("capacity")(validity.cascade)
+
+
+def inherit(levels: Levels, capacity: int, source: Levels, source_capacity: int) -> Levels:
+    """`levels`, made invalid wherever the innermost sequences that pair with theirs are."""
+    is_same = source[-1] is levels[-1] and capacity == source_capacity
+    if is_same or checks.concrete(source[-1]) is not None:
+        return levels  # Concrete offsets have been checked, and should stay concrete.
+    return (*levels[:-1], _inherit(levels[-1], capacity, source[-1], source_capacity))
+
+
+def cascade(levels: Levels, capacity: int) -> Levels:
+    """`validity.cascade`, unless the outer levels are concrete and so have been checked."""
+    if all(checks.concrete(offsets) is not None for offsets in levels[:-1]):
+        return levels
+    return (levels[0], *_cascade(levels, capacity)[1:])

@@ -14,18 +14,19 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._core import slotwise
+from jaxseq._core.ragged import Ragged, is_batch, unpack_together
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.sort import order
 
-_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
-def is_operand(x: Any) -> bool:
+def _is_operand(x: Any) -> bool:
     return isinstance(x, int | float | complex | np.generic | np.ndarray | jax.Array | list | tuple)
 
 
 @functools.cache
-def cast_to(dtype: np.dtype) -> Callable[[Array], Array]:
+def _cast_to(dtype: np.dtype) -> Callable[[Array], Array]:
     return lambda x: x.astype(dtype)
 
 
@@ -77,24 +78,24 @@ def as_operand(x: Any, other_dtype: np.dtype, name: str) -> Any:
     if type(x) is int:
         dtype = dtypes.canonical(int) if other_dtype.kind == "b" else other_dtype
         exact = narrowing.cast_exactly(host_arrays.as_numpy(x, name), dtype, name)
-        return x if other_dtype.kind == "b" else exact
+        return x if -(2**31) <= x < 2**31 or other_dtype.kind == "b" else exact
     # Python scalars stay weakly typed.
     return x if type(x) in (bool, float, complex) else coerce.as_array(x, name)
 
 
-def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels) -> Any:
+def _apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels) -> Any:
     """Checks the operands, which are flat values where `ragged`, and applies `op` to them."""
     values = operands[ragged.index(True)]
     if not all(ragged):
         at = ragged.index(False)
         other = operands[at]
-        if op in _COMPARISONS and isinstance(other, float) and values.dtype.kind in "iu":
+        if op in COMPARISONS and isinstance(other, float) and values.dtype.kind in "iu":
             other = _as_threshold(other, op, at == 0)
         if type(other) is int and op is operator.pow and at == 1:
             # A static exponent is exact, and smooth at zero and negative bases.
             power = _power(checks.as_int32(other, "The exponent"))
             return slotwise.elementwise(power, (True,), [values], levels)
-        if type(other) is int and op in _COMPARISONS:
+        if type(other) is int and op in COMPARISONS:
             low, high = dtypes.limits(
                 dtypes.canonical(int) if values.dtype == bool else values.dtype
             )
@@ -105,6 +106,20 @@ def apply(op: Any, operands: list[Any], ragged: tuple[bool, ...], levels: Levels
         if not (op is jnp.ldexp and at == 1):  # Its exponent stays an integer.
             operands[at] = as_operand(other, other_dtype, "The operand")
     check_rows(op, operands, ragged)
-    if op in _COMPARISONS and order.is_mixed(*map(jnp.result_type, operands)):
+    if op in COMPARISONS and order.is_mixed(*map(jnp.result_type, operands)):
         op = _exact_comparison(op)
     return slotwise.elementwise(op, ragged, operands, levels)
+
+
+def operate(op: Any, *operands: Any) -> Any:
+    """Applies an elementwise function to batches, and to one operand without slots."""
+    if not all(is_batch(x) or _is_operand(x) for x in operands):
+        return NotImplemented
+    batches = list(filter(is_batch, operands))
+    values, levels = unpack_together(batches, ["The operand", "the other"][: len(batches)])
+    flat = [values.pop(0) if is_batch(x) else x for x in operands]
+    return _apply(op, flat, tuple(map(is_batch, operands)), levels)
+
+
+def astype(r: Ragged[Any], dtype: Any) -> Any:
+    return operate(_cast_to(narrowing.as_dtype(dtype)), r)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import builtins
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import EllipsisType
+from types import EllipsisType, SimpleNamespace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -21,20 +20,17 @@ from typing import (
 )
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from jaxseq._base import checks, coerce, narrowing
+from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import PyTree, jit, profiled
-from jaxseq._core import bucketing, display, host_indexing, operators, slotwise, subscripts
+from jaxseq._core import display, host_indexing
 from jaxseq._core import levels as level_checks
-from jaxseq._core.bucketing import Offsets, Size
-from jaxseq._core.numpy_methods import NumpyMethods
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 
 # The type of `values`: an array, or for nested data a `Ragged`. Python 3.11 has no defaults for
@@ -49,31 +45,34 @@ W = TypeVar("W", bound="Array | Ragged[Any]")
 _KeepsLevels: TypeAlias = "slice | tuple[slice, ...] | Ragged[Any] | list[int] | np.ndarray | Array"
 
 _lengths = jit()(offset_math.lengths)
-_in_use = bucketing.jit("capacity")(offset_math.in_use)
-_positions = bucketing.jit("capacity")(offset_math.positions)
 
-
-@bucketing.jit("capacity")
-def _segment_ids(offsets: Array, capacity: int, batch: Array) -> Array:
-    """Padded offsets would give the tail a larger id than `batch`."""
-    return jnp.minimum(offset_math.segment_ids(offsets, capacity), batch)
+methods = SimpleNamespace()
+"""The members that are built on ops, and so lie above this module. `jaxseq` attaches them."""
 
 
 def _binary(op: Any, reflected: bool = False) -> Callable[[Ragged[V], Any], Ragged[V]]:
     @profiled(f"Ragged.{op.__name__}")
     def method(self: Ragged[V], other: Any) -> Any:
-        if not isinstance(other, Ragged) and not operators.is_operand(other):
-            return NotImplemented
-        return operate(op, *((other, self) if reflected else (self, other)))
+        return methods.operate(op, *((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _unary(op: Any) -> Callable[[Ragged[V]], Ragged[V]]:
-    return profiled(f"Ragged.{op.__name__}")(lambda self: operate(op, self))
+    return profiled(f"Ragged.{op.__name__}")(lambda self: methods.operate(op, self))
 
 
-class Ragged(NumpyMethods, Generic[V]):
+def _reduction(name: str) -> Callable[..., Any]:
+    @profiled(f"Ragged.{name}")
+    def method(self: Any, axis: int | Sequence[int] | None = None, **options: Any) -> Any:
+        return methods.reduce(name, self, axis, **options)
+
+    method.__name__, method.__qualname__ = name, f"Ragged.{name}"
+    method.__doc__ = f"As `np.{name}`, without the tail. See `Ragged.sum` for `axis`."
+    return method
+
+
+class Ragged(Generic[V]):
     """A batch of B variable-length sequences in a buffer of N slots.
 
     Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. The slots from `offsets[-1]` on are the
@@ -179,26 +178,25 @@ class Ragged(NumpyMethods, Generic[V]):
     def lengths(self) -> Array:
         """The length of each sequence, `[B]`."""
         level_checks.refuse_stacked(self.offsets, "This Ragged")
-        host = checks.concrete(self.offsets)
-        if host is None:
+        if not coerce.is_on_host(self.offsets):
             return _lengths(self.offsets)
-        return coerce.on_device(host[1:] - host[:-1])
+        host = np.asarray(self.offsets)
+        return coerce.on_device(host[1:] - host[:-1], like=self.offsets)
 
     @property
     def segment_ids(self) -> Array:
         """The sequence of each slot, `[N]`; B in the tail."""
-        size = self.capacity
-        return _segment_ids(Offsets(self.offsets), Size(size), np.int32(len(self)), trim_to=(size,))
+        return cast(Array, methods.segment_ids(self))
 
     @property
     def positions(self) -> Array:
         """The position of each slot in its sequence, `[N]`; 0 in the tail."""
-        return _positions(Offsets(self.offsets), Size(self.capacity), trim_to=(self.capacity,))
+        return cast(Array, methods.positions(self))
 
     @property
     def mask(self) -> Array:
         """Whether each slot is in use, `[N]`."""
-        return _in_use(Offsets(self.offsets), Size(self.capacity), trim_to=(self.capacity,))
+        return cast(Array, methods.mask(self))
 
     @overload
     def with_values(self, values: Ragged[W]) -> Ragged[Ragged[W]]: ...
@@ -248,8 +246,7 @@ class Ragged(NumpyMethods, Generic[V]):
             >>> js.from_list([[1.0, 4.0], [9.0]], capacity=4).map(jnp.sqrt)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=4)
         """
-        values, levels = unpack(self, "This Ragged")
-        return nest_each(slotwise.apply(fn, [values], levels), levels)
+        return methods.map(fn, {"This Ragged": self})
 
     @profiled("Ragged.astype")
     def astype(self, dtype: DTypeLike) -> Ragged[V]:
@@ -259,7 +256,48 @@ class Ragged(NumpyMethods, Generic[V]):
             >>> js.from_list([[1, 2], [3]]).astype(jnp.float32)
             Ragged([[1., 2.], [3.]], dtype=float32, capacity=3)
         """
-        return operate(operators.cast_to(narrowing.as_dtype(dtype)), self)
+        return cast(Ragged[V], methods.astype(self, dtype))
+
+    @profiled("Ragged.sum")
+    def sum(self, axis: int | Sequence[int] | None = None, **options: Any) -> Any:
+        """As `np.sum`, without the tail. `axis` refers to `shape`.
+
+        ============================================ ===========================================
+        `axis`                                       reduces
+        ============================================ ===========================================
+        None                                         everything, to a scalar
+        the innermost ragged axis                    each sequence, as `js.sum(r)` does
+        feature axes                                 each slot, to a `Ragged`; takes `keepdims=`
+        a tuple with axis 0 and every ragged axis    all slots in use
+        ============================================ ===========================================
+
+        `prod`, `mean`, `var`, `std`, `max`, `min`, `any` and `all` work alike. They take `empty=`
+        and `ddof=` as the functions of those names do. `argmax`, `argmin` and `cumsum` need one
+        axis, ragged or of the features.
+
+        Example:
+            >>> r = js.from_list([[1, 2], [], [6]], capacity=8)
+            >>> print(r.sum(), r.mean(), r.mean(axis=1, empty=-1))
+            9 3.0 [ 1.5 -1.   6. ]
+        """
+        return methods.reduce("sum", self, axis, **options)
+
+    prod, mean = _reduction("prod"), _reduction("mean")
+    var, std = _reduction("var"), _reduction("std")
+    max, min = _reduction("max"), _reduction("min")
+    any, all = _reduction("any"), _reduction("all")
+    argmax, argmin, cumsum = _reduction("argmax"), _reduction("argmin"), _reduction("cumsum")
+
+    def ravel(self) -> np.ndarray:
+        """All elements as one 1-D NumPy array, without the tail. Runs on the host.
+
+        It flattens the features too. To keep them, write `r[:].flat_values`.
+
+        Example:
+            >>> js.from_list([[1, 2], [], [3]], capacity=8).ravel()
+            array([1, 2, 3], dtype=int32)
+        """
+        return host_indexing.trimmed(*unpack(self, "r"), "ravel")[0].ravel()
 
     def tolist(self) -> list[Any]:
         """Returns nested Python lists. Runs on the host.
@@ -298,11 +336,7 @@ class Ragged(NumpyMethods, Generic[V]):
             >>> r[:, 1:].tolist(), r[r > 0].tolist(), r[:, -1].tolist()
             ([[-2, 3], []], [[1, 3], [4]], [3, 4])
         """
-        if isinstance(index, Ragged) and index.dtype.kind in "iu":
-            return sys.modules["jaxseq"].gather(self, index)  # An op, and so above this module.
-        if isinstance(index, Ragged):
-            return nest(*subscripts.by_mask(*unpack(self, "r"), *unpack(index, "keep"), "r"))
-        return nest(*subscripts.apply(*unpack(self, "r"), index))
+        return methods.getitem(self, index)
 
     def __iter__(self) -> Iterator[V]:
         values, levels = unpack(self, "r")
@@ -343,6 +377,22 @@ class Ragged(NumpyMethods, Generic[V]):
             "the sequences, js.to_list(r) or js.to_padded(r); for a function of each element, "
             "r.map(f)."
         )
+
+    @profiled("Ragged.ufunc")
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return methods.ufunc(ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if not builtins.all(issubclass(kind, Ragged | np.ndarray | Array) for kind in types):
+            return NotImplemented
+        return methods.function(function, *args, **options)
+
+    if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+        def __getattr__(self, name):
+            if name.startswith("_") or hasattr(Ragged, name):
+                return object.__getattribute__(self, name)  # It raises the true error again.
+            return methods.missing_attribute(name)
 
     __hash__ = None  # type: ignore[assignment]  # `object` declares a method.
 
@@ -393,9 +443,19 @@ def nest_each(tree: PyTree, levels: Levels) -> PyTree:
     return jax.tree.map(lambda x: nest(x, levels), tree)
 
 
-def nest_result(values: Array, levels: Levels) -> Ragged[Any]:
-    """`nest` for what a compiled op has computed: if it is invalid, its values show it."""
-    return nest(validity.mark_slots(values, levels), levels)
+def is_batch(x: Any) -> bool:
+    """For `is_leaf`."""
+    return isinstance(x, Ragged)
+
+
+def sizes_of(x: Array | Ragged[Any]) -> tuple[int, ...]:
+    """The length of an array, or B and the capacity of each level."""
+    return (len(x.offsets) - 1, *sizes_of(x.values)) if isinstance(x, Ragged) else (len(x),)
+
+
+def offsets_only(levels: Levels, capacity: int) -> Ragged[Any]:
+    """A batch whose values have no features, for an op that reads none."""
+    return nest(np.empty((capacity, 0), bool), levels)
 
 
 def as_values(values: Any) -> Array | Ragged[Any]:
@@ -410,7 +470,10 @@ def as_values(values: Any) -> Array | Ragged[Any]:
 
 
 def unpack(r: Any, name: str, *, validate: bool = True) -> tuple[Array, tuple[Array, ...]]:
-    """Checks the argument called `name`, and returns its flat values and levels of offsets."""
+    """Checks the argument called `name`, and returns its flat values and levels of offsets.
+
+    NumPy values are not copied, which an op does.
+    """
     if not isinstance(r, Ragged):
         raise TypeError(
             f"{name} must be a Ragged, got {checks.describe(r)}. "
@@ -423,7 +486,7 @@ def unpack(r: Any, name: str, *, validate: bool = True) -> tuple[Array, tuple[Ar
     if isinstance(r.values, Ragged):
         values, inner = unpack(r.values, f"{name}.values", validate=validate)
     else:
-        values, inner = coerce.as_array(r.values, f"{name}.values"), ()
+        values, inner = coerce.as_array(r.values, f"{name}.values", copy=False), ()
     offsets = level_checks.as_level(r.offsets, values, name)
     host = checks.concrete(offsets) if validate else None
     if host is not None:
@@ -448,12 +511,3 @@ def unpack_together(
         )
         values.append(more)
     return values, levels
-
-
-def operate(op: Any, *operands: Any) -> Ragged[Any]:
-    """Applies an elementwise function to batches, and to operands without slots."""
-    ragged = tuple(isinstance(x, Ragged) for x in operands)
-    batches = [x for x in operands if isinstance(x, Ragged)]
-    values, levels = unpack_together(batches, ["The operand", "the other"][: len(batches)])
-    flat = [values.pop(0) if isinstance(x, Ragged) else x for x in operands]
-    return cast(Ragged[Any], nest_each(operators.apply(op, flat, ragged, levels), levels))

@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks
-from jaxseq._core import nesting
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
+from jaxseq._core.roles import PerSlot, Resized, Shared
 from jaxseq._kernels.convolution import sliding_window
 from jaxseq._kernels.convolution.sliding_window import Window
-from jaxseq._kernels.offsets.offset_math import Levels
 
 Padding = int | str | tuple[int, int] | list[int] | None
 
@@ -43,27 +43,31 @@ def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Paddin
     return Window(size, stride, dilation, *_padding_sides(padding, span), is_same)
 
 
-def per_window(kernel: Callable[..., Array]) -> Callable[..., Ragged[Any]]:
-    """For a kernel `(values, anchors, array, *, window, **static)` with a row for each window.
+class Sliding:
+    """The op for a kernel `(values, anchors, array, window, **options)` with a row for each window.
 
-    It zeroes the tail itself, which saves a copy of the result.
+    The kernel zeroes the tail itself, which saves a copy of the result.
     """
 
-    def run(x: Array, offsets: Array, array: Array, *, window: Window, static: Any) -> Any:
-        anchors, new_offsets = sliding_window.make_anchors(offsets, len(x), window)
-        result = kernel(x, anchors, array, window=window, **dict(static))
-        return result if window.keeps_lengths else (result, new_offsets)
+    def __init__(self, kernel: Callable[..., Array], **traits: Any) -> None:
+        def run(r: Ragged, array: Shared[Array], *, window: Window, options: Any) -> Resized[Ragged]:
+            anchors, offsets = sliding_window.make_anchors(r.offsets, r.capacity, window)
+            result = kernel(r.values, anchors, array, window, **dict(options))
+            return Ragged.unchecked(result, offsets)
 
-    run.__name__ = kernel.__name__
-    same_offsets, new_offsets = nesting.per_slot(run), nesting.resizing(run)
+        def same(r: Ragged, array: Shared[Array], *, window: Window, options: Any) -> PerSlot[Array]:
+            return run(r, array, window=window, options=options).values
 
-    def op(x: Array, levels: Levels, array: Array, window: Window, **static: Any) -> Ragged[Any]:
-        checks.check_size(len(x) + abs(window.length_change), "The capacity with the padding")
-        slots = window.capacity(len(x), len(levels[-1]) - 1)
-        checks.check_size(slots, "The number of windows")
-        options = {"window": window, "static": tuple(static.items())}
-        if window.keeps_lengths:
-            return same_offsets(x, levels, array, **options)
-        return new_offsets(x, levels, array, slots=slots, **options)
+        run.__name__ = same.__name__ = kernel.__name__
+        self.new_offsets, self.same_offsets = op(sizes=_capacity, **traits)(run), op(**traits)(same)
 
-    return op
+    def __call__(self, r: Ragged[Any], array: Array, window: Window, **options: Any) -> Ragged[Any]:
+        slots = len(r.flat_values)
+        checks.check_size(slots + abs(window.length_change), "The capacity with the padding")
+        checks.check_size(_capacity(r, window=window), "The number of windows")
+        compiled = self.same_offsets if window.keeps_lengths else self.new_offsets
+        return compiled(r, array, window=window, options=tuple(options.items()))
+
+
+def _capacity(r: Ragged[Any], *_: Any, window: Window, **__: Any) -> int:
+    return window.capacity(len(r.flat_values), len(r.levels[-1]) - 1)

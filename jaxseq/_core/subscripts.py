@@ -7,26 +7,49 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, host_arrays
-from jaxseq._core import bucketing, host_indexing
-from jaxseq._core.bucketing import Offsets, Rows, sizes_of
+from jaxseq._core import host_indexing
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.levels import as_mask
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._core.unpacking import as_mask
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, is_batch, nest, sizes_of, unpack
+from jaxseq._core.roles import PerSlot, Rows, Shared
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import selection
+from jaxseq._kernels.rearrange.selection import Unpacked
 
-Unpacked = tuple[Array, Levels]
 _ALL = None, None, 1
-_by_mask = bucketing.jit("level")(selection.by_mask)
-_by_slice = bucketing.jit("bounds", "level")(selection.by_slice)
-_by_index = bucketing.jit("level")(selection.by_index)
 
 
-def by_mask(values: Array, levels: Levels, keep: Array, mask_levels: Levels, name: str) -> Unpacked:
-    """Filters the level that matches the mask, whose values are `keep`."""
-    keep, levels, at = as_mask(len(values), levels, keep, mask_levels, name, "keep")
-    sizes = sizes_of(levels, len(values))
-    return _by_mask(Rows(values), Offsets(levels), Rows(keep), at, trim_to=sizes)
+def _same_sizes(r: Ragged[Any], *_: Any, **__: Any) -> tuple[int, ...]:
+    return sizes_of(r)
+
+
+def _sizes_without(r: Ragged[Any], _: Any, *, level: int) -> tuple[int, ...]:
+    """The level goes, and its sequences replace its slots."""
+    return sizes_of(r)[: level + 1] + sizes_of(r)[level + 2 :]
+
+
+@op(cost=2, sizes=_same_sizes, moves=True)
+def _by_mask(r: Rows[Ragged], keep: Rows[Array], *, level: int) -> Rows[Ragged]:
+    return nest(*selection.by_mask(r.flat_values, r.levels, keep, level))
+
+
+@op(cost=2, sizes=_same_sizes, moves=True)
+def _by_slice(r: Rows[Ragged], *, bounds: Any, level: int) -> Rows[Ragged]:
+    return nest(*selection.by_slice(r.flat_values, r.levels, bounds, level))
+
+
+@op(cost=2, sizes=_sizes_without, moves=True)
+def _by_index(r: Rows[Ragged], index: Shared[Array], *, level: int) -> Rows[Ragged | Array]:
+    return nest(*selection.by_index(r.flat_values, r.levels, index, level))
+
+
+def by_mask(r: Any, keep: Any, name: str) -> Ragged[Any]:
+    """Filters the level that matches `keep`: a batch, or an array for the innermost."""
+    values, levels = unpack(r, name)
+    flags, levels, at = as_mask(keep, "keep", len(values), levels, name)
+    return _by_mask(nest(values, levels), flags, level=at)
 
 
 def _is_integer(entry: Any) -> bool:
@@ -89,12 +112,12 @@ def _index_sequences(values: Array, levels: Levels, entry: Any) -> Unpacked:
     return host_indexing.select(values, levels, index)
 
 
-def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Unpacked:
-    sizes = sizes_of(levels, len(values))
+def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Any:
+    r = nest(values, levels)
     if isinstance(entry, slice):
         if (bounds := _bounds(entry)) == _ALL:
-            return values, levels
-        return _by_slice(Rows(values), Offsets(levels), bounds, at, trim_to=sizes)
+            return r
+        return _by_slice(r, bounds=bounds, level=at)
     if not _is_integer(entry):
         raise TypeError(
             f"A ragged axis is indexed by an int or a slice, got {checks.describe(entry)}. For "
@@ -104,22 +127,24 @@ def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Un
     if (host := checks.concrete(index)) is not None and lengths is not None and len(lengths):
         what = f"elements in sequence {lengths.argmin()}. A slice allows shorter ones"
         _check_index(int(host), lengths.min(), what)
-    # The level goes, and its sequences replace its slots.
-    return _by_index(
-        Rows(values), Offsets(levels), index, at, trim_to=sizes[: at + 1] + sizes[at + 2 :]
-    )
+    return _by_index(r, index, level=at)
 
 
-@bucketing.jit("entries")
-def _index_rows(values: Array, levels: Levels, entries: tuple[Any, ...]) -> Array:
-    picked = values[:, *(slice(*x) if isinstance(x, tuple) else x for x in entries)]
-    if not levels:
-        return picked
-    picked = offset_math.mask_tail(picked, offset_math.innermost(levels))
-    return validity.mark_slots(picked, levels)
+def _pick_features(x: Array, entries: tuple[Any, ...]) -> Array:
+    return x[:, *(slice(*entry) if isinstance(entry, tuple) else entry for entry in entries)]
 
 
-def _index_trailing_axes(values: Array, levels: Levels, entries: list[Any]) -> Array:
+@op(cost=1, moves=True)
+def _index_slots(r: Ragged, *, entries: tuple[Any, ...]) -> PerSlot[Array]:
+    return offset_math.mask_tail(_pick_features(r.values, entries), r.offsets)
+
+
+@op(cost=1, sizes=_same_sizes)
+def _index_rows(x: Rows[Array], *, entries: tuple[Any, ...]) -> Rows[Array]:
+    return _pick_features(x, entries)
+
+
+def _index_trailing_axes(values: Array, levels: Levels, entries: list[Any]) -> Any:
     sizes = iter(values.shape[1:])
 
     def static(entry: Any) -> Any:
@@ -137,8 +162,8 @@ def _index_trailing_axes(values: Array, levels: Levels, entries: list[Any]) -> A
 
     static_entries = tuple(map(static, entries))
     if all(x == _ALL for x in static_entries):
-        return values
-    return _index_rows(Rows(values), Offsets(levels), static_entries, trim_to=(len(values),))
+        return nest(values, levels)
+    return (_index_slots if levels else _index_rows)(nest(values, levels), entries=static_entries)
 
 
 def _expand_index(index: Any, ndim: int) -> list[Any]:
@@ -152,11 +177,11 @@ def _expand_index(index: Any, ndim: int) -> list[Any]:
     return [*entries[:at], *[slice(None)] * (ndim - given), *entries[at + 1 :]]
 
 
-def _index_single(values: Array, levels: Levels, entries: list[Any]) -> Unpacked:
+def _index_single(values: Array, levels: Levels, entries: list[Any]) -> Any:
     """Indexes the only sequence of a batch."""
     is_full = all(isinstance(x, slice) and _bounds(x) == _ALL for x in entries)
     if len(levels) > 1:
-        return (values, levels[1:]) if is_full else apply(values, levels[1:], tuple(entries))
+        return nest(values, levels[1:]) if is_full else apply(values, levels[1:], tuple(entries))
     sizes = iter(values.shape)
     for entry in (x for x in entries if x is not None):
         size = next(sizes)
@@ -165,13 +190,13 @@ def _index_single(values: Array, levels: Levels, entries: list[Any]) -> Unpacked
         elif not isinstance(entry, slice):
             raise TypeError(f"After r[i, ...] come static ints and slices, got {entry!r}.")
     if is_full:
-        return values, ()
-    if isinstance(values, jax.core.Tracer):
-        return values[tuple(entries)], ()
-    return coerce.on_device(np.array(np.asarray(values)[tuple(entries)])), ()
+        return values
+    if not coerce.is_on_host(values):
+        return values[tuple(entries)]
+    return coerce.on_device(np.array(np.asarray(values)[tuple(entries)]), like=values)
 
 
-def apply(values: Array, levels: Levels, index: Any) -> Unpacked:
+def apply(values: Array, levels: Levels, index: Any) -> Any:
     """`r[index]`. Outer axes come first, so that only what they keep must have an inner item."""
     depth = len(levels)
     first, *rest = _expand_index(index, depth + values.ndim)
@@ -181,5 +206,6 @@ def apply(values: Array, levels: Levels, index: Any) -> Unpacked:
     if _is_integer(first):
         return _index_single(values, levels, rest)
     for i, entry in enumerate(rest[:depth]):
-        values, levels = _index_ragged_axis(values, levels, entry, len(levels) - depth + i)
-    return _index_trailing_axes(values, levels, rest[depth:]), levels
+        r = _index_ragged_axis(values, levels, entry, len(levels) - depth + i)
+        values, levels = (r.flat_values, r.levels) if is_batch(r) else (r, ())
+    return _index_trailing_axes(values, levels, rest[depth:])

@@ -1,20 +1,19 @@
 """Checking the arguments that ops share, and reading concrete ones on the host."""
 
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
 from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._core import bucketing
-from jaxseq._core.bucketing import Rows
 from jaxseq._core.concrete import host_lengths, host_values, is_empty
 from jaxseq._core.levels import common_levels
-from jaxseq._core.ragged import Ragged, unpack, unpack_together
+from jaxseq._core.ragged import Ragged, is_batch, unpack, unpack_together
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 
 _LEAF = jax.tree.structure(0)
@@ -34,12 +33,23 @@ def unpack_flat(r: Any, name: str, op: str) -> tuple[Array, Array]:
     return values, levels[0]
 
 
-def named_leaves(tree: PyTree, name: str) -> tuple[dict[str, Any], Any]:
+def is_array_or_batch(x: Any) -> bool:
+    """For `is_leaf`. A list or tuple of numbers, however nested, is one array."""
+    if type(x) in (list, tuple):
+        kinds = host_arrays.leaf_types(x, "An argument")
+        scalars = numbers.Number | np.generic | str | None  # The last two, for a clear error.
+        return kinds != {type(None)} and bool(kinds) and all(issubclass(k, scalars) for k in kinds)
+    return isinstance(x, Ragged)
+
+
+def named_leaves(
+    tree: PyTree, name: str, is_leaf: Callable[[Any], bool] = is_batch
+) -> tuple[dict[str, Any], Any]:
     """The batches and other leaves of a pytree, by their names for an error, and its structure."""
     if isinstance(tree, Ragged):
         return {name: tree}, _LEAF
     host_arrays.leaf_types(tree, name)
-    paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, Ragged))
+    paths, structure = jax.tree.flatten_with_path(tree, is_leaf)
     if not paths:
         raise TypeError(f"{name} must hold at least one Ragged, got {tree!r}.")
     return {name + jax.tree_util.keystr(path): leaf for path, leaf in paths}, structure
@@ -52,32 +62,79 @@ def unpack_tree(tree: Any, name: str) -> tuple[Any, Levels]:
     return jax.tree.unflatten(structure, values), levels
 
 
-def each_batch(fn: Callable[[Any, str], Any], tree: Tree, name: str) -> Tree:
-    """Applies `fn(batch, its name)` to a batch, or to all in a pytree."""
-    leaves, structure = named_leaves(tree, name)
-    return cast(Tree, jax.tree.unflatten(structure, [fn(x, key) for key, x in leaves.items()]))
+def each_batch(
+    fn: Callable[..., Any],
+    tree: Tree,
+    name: str,
+    *others: tuple[PyTree, str],
+    is_leaf: Callable[[Any], bool] = is_batch,
+    **options: Any,
+) -> Tree:
+    """Applies `fn(batch, its name, **options)` to a batch, or to each in a pytree.
+
+    Each of `others` is a pytree of the same structure, with its name, whose batch and name follow.
+    If `tree` is a dict, an option may be one too. `fn` then has its default for a key that is absent.
+    """
+    leaves, structure = named_leaves(tree, name, is_leaf)
+    rows = [[x, key] for key, x in leaves.items()]
+    for other, other_name in others:
+        more, other_structure = named_leaves(other, other_name, is_leaf)
+        if other_structure != structure:
+            raise ValueError(
+                f"{name} and {other_name} must have the same structure, but they hold "
+                f"{list(leaves)} and {list(more)}."
+            )
+        for row, (key, x) in zip(rows, more.items(), strict=True):
+            row += x, key
+    own: dict[str, dict[str, Any]] = {key: {} for key in leaves}
+    for option, value in options.items():
+        given = dict.fromkeys(leaves, value)
+        if isinstance(value, Mapping):
+            given = {f"{name}[{key!r}]": x for key, x in value.items()}
+        for key, x in given.items():
+            if key not in own:
+                raise ValueError(f"{option} has an entry for {key}, but {name} holds {list(own)}.")
+            own[key][option] = x
+    return cast(Tree, jax.tree.unflatten(structure, [fn(*row, **own[row[1]]) for row in rows]))
+
+
+def each_array(
+    fn: Callable[..., Any], tree: PyTree, name: str, rows: int | None = None, **options: Any
+) -> PyTree:
+    """`each_batch` for arrays. A list of rows of one shape is one array, if it has so many `rows`."""
+    is_rows = type(tree) is list and all(hasattr(x, "__array__") and not is_batch(x) for x in tree)
+    if is_rows and len({np.shape(x) for x in tree}) <= 1 and rows in (None, len(tree)):
+        return fn(tree, name, **options)
+    if not jax.tree.leaves(tree, is_array_or_batch):
+        return fn(tree, name, **options)
+    return each_batch(fn, tree, name, is_leaf=is_array_or_batch, **options)
+
+
+def unzip(pairs: PyTree, like: PyTree) -> tuple[Any, Any]:
+    """Turns the pair that `each_batch` has given for each batch of `like` into two pytrees."""
+    first, second = (
+        jax.tree.map(lambda _, pair: pair[i], like, pairs, is_leaf=is_batch)  # noqa: B023
+        for i in (0, 1)
+    )
+    return first, second
 
 
 def as_index_values(values: Array, levels: Levels, name: str, ndim: int | None = None) -> Array:
     """A batch's values as int32 indices."""
     if values.dtype.kind not in "iu" and is_empty(values, levels):
-        values = jnp.zeros_like(values, np.int32)
+        values = cast(Array, np.zeros(values.shape, np.int32))
     return coerce.as_indices(values, name, ndim)
 
 
-def in_common_dtype(xs: Sequence[Array], levels: Sequence[Levels], names: Sequence[str]) -> Any:
-    """Casts the values of several batches to one dtype, in which concrete ones must fit."""
-    if len({x.dtype for x in xs}) == 1:
-        return xs
-    common = dtypes.promote(*xs)
-    hosts = dict(zip(names, map(host_values, xs, levels), strict=True))
-    known = {name: host for name, host in hosts.items() if host is not None}
-    for name, host in known.items():
-        narrowing.cast_exactly(host, common, name)
-        narrowing.check_rounding([host], common, name)
-    # A small batch is cast on the host, where a new size compiles nothing.
-    with np.errstate(all="ignore"):  # The tail may hold anything.
-        return [(np.asarray(x) if bucketing.applies(Rows(x)) else x).astype(common) for x in xs]
+def check_common_dtype(batches: Mapping[str, Ragged[Any]]) -> None:
+    """Raises unless the concrete values of these batches fit the dtype that they promote to."""
+    if len({r.dtype for r in batches.values()}) == 1:
+        return
+    common = dtypes.promote(*(r.flat_values for r in batches.values()))
+    for name, r in batches.items():
+        if (host := host_values(*unpack(r, name))) is not None:
+            narrowing.cast_exactly(host, common, name)
+            narrowing.check_rounding([host], common, name)
 
 
 def refuse_nested(levels: Levels, name: str, op: str) -> None:
@@ -121,14 +178,28 @@ def counts_per_sequence(x: Any, levels: Levels, name: str) -> tuple[Array, Level
     return counts, levels
 
 
-def axis_of_values(axis: Any, values: Array, levels: Levels, name: str) -> int:
-    """Turns an axis of `r.shape` into one of the flat values, where 0 is within each sequence."""
-    if axis is None:
-        return 0
-    number = checks.as_axis(axis, len(levels) + values.ndim, name) - len(levels)
-    if number < 0:
-        raise ValueError(
-            f"axis {axis} of {name} runs across sequences, and a Ragged takes no axis before "
-            f"{len(levels)}, which is within each. Use that, or to_padded."
+def as_mask(given: Any, mask: str, slots: int, levels: Levels, name: str) -> tuple[Array, Levels, int]:
+    """Checks the `mask` for a batch of `slots`: an array, or a batch that may be less deep.
+
+    Returns the flags, the levels of the batch, and the level that the mask applies to.
+    """
+    flags, other_levels = (
+        unpack(given, mask) if is_batch(given) else (coerce.as_array(given, mask), levels)
+    )
+    at = min(len(other_levels), len(levels)) - 1
+    capacity = offset_math.capacities(levels, slots)[at]
+    if flags.dtype != bool and is_empty(flags, other_levels):
+        flags = coerce.as_array(np.zeros(flags.shape, bool), mask)
+    if flags.dtype != bool:
+        raise TypeError(
+            f"{mask} must be bool, got dtype {flags.dtype}. Compare it, as in {mask} != 0; to "
+            "read at positions use gather or take_along."
         )
-    return number
+    if flags.shape != (capacity,):
+        raise ValueError(
+            f"{mask} must have one bool for each of the {capacity} slots, got shape {flags.shape}."
+        )
+    shared = common_levels(
+        levels[: at + 1], other_levels, (capacity, capacity), f"{name} and {mask}"
+    )
+    return coerce.as_array(flags, mask), (*shared, *levels[at + 1 :]), at

@@ -8,8 +8,6 @@ from jax.experimental import checkify
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import bucketing
-from jaxseq._core.bucketing import Offsets
 from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.offsets.offset_math import capacities
@@ -35,11 +33,11 @@ def is_valid(r: Ragged[Any]) -> Array:
         True False
     """
     values, levels = unpack(r, "r", validate=False)
-    if bucketing.applies(Offsets(levels)):  # On the host, as padding would hide an overrun.
+    if all(map(coerce.is_on_host, levels)):  # There a new size compiles nothing.
         sizes = capacities(levels, len(values))
         hosts = zip(map(np.asarray, levels), sizes, strict=True)
         result = all(x[0] == 0 and x[-1] <= n and (x[1:] >= x[:-1]).all() for x, n in hosts)
-        return coerce.on_device(np.asarray(result))
+        return coerce.on_device(np.asarray(result), like=levels[0])
     return _all_valid(levels, len(values))
 
 

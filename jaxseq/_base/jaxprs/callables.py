@@ -7,6 +7,7 @@ over become ordinary arguments, and compiled code is reused whenever the trace i
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxseq._base.jaxprs.fingerprint import derivative_order, fingerprint
 from jaxseq._base.tracing.transforms import Tree, vary_like, varying_axes
 
 Retype = Callable[[Any], Any]
+_COSTLY = "sort", "top_k", "conv_general_dilated", "fft", "jaxseq_linear", "jaxseq_dispatch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,35 @@ class Trace:
     out_tree: Any
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
     out_types: Any = dataclasses.field(compare=False)
+
+    @functools.cached_property
+    def work(self) -> float:
+        return _work(self.jaxpr)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def _work(jaxpr: Any) -> float:
+    """Roughly the time that `jaxpr` takes, where copying one element takes 1."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        elements = sum(math.prod(getattr(x.aval, "shape", ())) for x in eqn.outvars)
+        if (body := replay.body_of(eqn)) is not None:
+            total += _work(body)
+        elif name == "dot_general":
+            axes = eqn.params["dimension_numbers"][0][0]
+            total += elements * (1 + math.prod(eqn.invars[0].aval.shape[a] for a in axes) / 32)
+        elif name in _COSTLY or any(core.jaxprs_in_params(eqn.params)):
+            total += 64 * max(math.prod(getattr(x.aval, "shape", ())) for x in eqn.invars)
+        else:
+            total += elements / 2  # Most of them fuse.
+    return total
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["consts"], meta_fields=["trace"])
@@ -75,16 +106,21 @@ def hoist_constants(closed: Any) -> core.Jaxpr:
 
 
 def trace_function(
-    fn: Callable[..., Any], args: Any, retype: Retype = lambda t: t
+    fn: Callable[..., Any], args: Any, retype: Retype = lambda t: t, carries: int = 0
 ) -> TracedFunction:
-    """Traces `fn(*args)`, with the type of each leaf passed through `retype`."""
+    """Traces `fn(*args)`, with the type of each leaf passed through `retype`.
+
+    The first `carries` leaves lose their weak types, which a loop would not keep.
+    """
     if not callable(fn):
         raise TypeError(f"Expected a function, got a {type(fn).__name__}.")
     leaves, tree = jax.tree.flatten(args)
     # A new lambda each time, or JAX would answer from its own cache.
-    closed, out_types = jax.make_jaxpr(
-        lambda *leaves: fn(*jax.tree.unflatten(tree, leaves)), return_shape=True
-    )(*(retype(jax.typeof(x).strip_weak_type()) for x in leaves))
+    make_jaxpr = jax.make_jaxpr(lambda *xs: fn(*jax.tree.unflatten(tree, xs)), return_shape=True)
+    types = [retype(jax.typeof(x)) for x in leaves]
+    types[:carries] = [x.strip_weak_type() for x in types[:carries]]
+    with jax.disable_jit(False):
+        closed, out_types = make_jaxpr(*types)
     consts = list(map(_as_const, closed.consts))
     jaxpr = hoist_constants(closed)
     key = fingerprint(jaxpr, functools.cache(lambda: derivative_order([*leaves, *consts])))
@@ -94,7 +130,7 @@ def trace_function(
 
 
 def trace(
-    fn: Callable[..., Any], args: Tree, levels: Any, retype: Retype = lambda t: t
+    fn: Callable[..., Any], args: Tree, levels: Any, retype: Retype = lambda t: t, carries: int = 0
 ) -> tuple[TracedFunction, Tree]:
     """`trace_function` for a function of slots.
 
@@ -102,21 +138,25 @@ def trace(
     `levels`, and so vary as those do.
     """
     args = vary_like(args, levels)
-    return trace_function(fn, args, retype), args
+    return trace_function(fn, args, retype, carries), args
 
 
 def trace_loop(
     fn: Callable[..., Any], args: Tree, levels: Any, retype: Retype
 ) -> tuple[TracedFunction, Tree]:
-    """`trace` for a loop's body, whose carry ends up varying as anything in the loop does."""
+    """`trace` for a loop's body, whose carry ends up varying as anything in the loop does.
+
+    The carry is the first of `args`.
+    """
+    carries = len(jax.tree.leaves(args[0]))  # type: ignore[index]  # A tuple.
 
     def body(*args: Any) -> Any:
         return vary_like(fn(*args), args)
 
-    program, args = trace(body, args, levels, retype)
+    program, args = trace(body, args, levels, retype, carries)
     if varying_axes(program) <= varying_axes(args):
         return program, args
-    return trace(body, args, program, retype)
+    return trace(body, args, program, retype, carries)
 
 
 def row_type(array_type: Any) -> Any:

@@ -124,5 +124,5 @@ def derivative_order(leaves: Sequence[Any]) -> int | None:
         identity.defjvp(lambda xs, dots: (probe(order + 1, *xs), dots))
         return identity(*xs)
 
-    probe(0, *(x for x in _floats(leaves) if isinstance(x, jax.core.Tracer)))
+    probe(0, *_floats([x for x in leaves if isinstance(x, jax.core.Tracer)]))
     return None if None in orders else max(order or 0 for order in orders)

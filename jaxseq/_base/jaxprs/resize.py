@@ -3,6 +3,7 @@
 Calling the user's function again would repeat its side effects, and change any `len(x)` in it.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,19 +13,28 @@ from jax import lax
 from jax.extend import core
 
 from jaxseq._base.jaxprs import callables, replay
-from jaxseq._base.jaxprs.callables import TracedFunction
+from jaxseq._base.jaxprs.callables import Trace, TracedFunction
 
 _SHAPE_PARAMS = "shape", "new_sizes", "limit_indices", "slice_sizes"
 
 
-def with_rows(program: TracedFunction, xs: Sequence[Any], rows: int) -> TracedFunction | None:
-    """`program` for `xs` padded to `rows`, without custom derivatives. None if that is not sure.
+def with_rows(program: TracedFunction, rows: int) -> TracedFunction | None:
+    """`program` for arguments padded to `rows`, without custom derivatives. None if it is unsure.
 
-    It is sure if every array that depends on `xs` keeps their rows as its axis 0.
+    It is sure if every array that depends on the arguments keeps their rows as its axis 0.
     """
-    old_rows = len(xs[0])
+    if (resized := _with_rows(program.trace, len(program.consts), rows)) is None:
+        return None
+    return TracedFunction([*resized.consts, *program.consts], resized.trace)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_rows(trace: Trace, consts: int, rows: int) -> TracedFunction | None:
+    """A function of the old one's consts, and then its arguments."""
+    types: list[Any] = [x.aval for x in trace.jaxpr.invars]
+    old_rows = types[-1].shape[0]
     if old_rows == rows:
-        return program
+        return TracedFunction([], trace)
     from_xs: dict[int, Any] = {}  # Holds the arrays, which keeps their ids in use.
 
     def equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
@@ -56,16 +66,20 @@ def with_rows(program: TracedFunction, xs: Sequence[Any], rows: int) -> TracedFu
             from_xs.update((id(x), x) for x in results)
         return results
 
-    def run(*xs: Any) -> Any:
-        from_xs.update((id(x), x) for x in xs)
-        results = replay.replay(program.trace.jaxpr, equation, *program.consts, *xs)
+    def run(*args: Any) -> Any:
+        from_xs.update((id(x), x) for x in args[consts:])
+        try:
+            results = replay.replay(trace.jaxpr, equation, *args)
+        finally:
+            from_xs.clear()  # `jax.checking_leaks` would find the tracers.
         if any(jnp.shape(x)[:1] != (rows,) for x in results):
             raise ValueError("A result is a constant.")
-        return jax.tree.unflatten(program.trace.out_tree, results)
+        return jax.tree.unflatten(trace.out_tree, results)
 
-    if old_rows < 2 or program.trace.jaxpr.effects:  # One row broadcasts against anything.
+    if old_rows < 2 or trace.jaxpr.effects:  # One row broadcasts against anything.
         return None
+    types[consts:] = [x.update(shape=(rows, *x.shape[1:])) for x in types[consts:]]
     try:
-        return callables.trace_function(run, xs, lambda x: x.update(shape=(rows, *x.shape[1:])))
+        return callables.trace_function(run, types)
     except (TypeError, ValueError):  # From above, or from a primitive's rule for shapes.
         return None

@@ -50,10 +50,15 @@ def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
     return _missing_unless(is_readable(offsets, capacity), result)
 
 
+def _good_slots(offsets: Array, capacity: int) -> Array:
+    """`[N]`: the slots before the first unreadable sequence. If that has none, the last shows it."""
+    first_bad = first_true(~is_readable(offsets, capacity))
+    start = jnp.where(first_bad > 0, jnp.minimum(get_row(offsets, first_bad), capacity - 1), 0)
+    return (iota(capacity) < start) | is_valid(offsets, capacity)
+
+
 def _mark_slots(x: Array, offsets: Array) -> Array:
-    first_bad = first_true(~is_readable(offsets, len(x)))
-    start = jnp.where(first_bad > 0, get_row(offsets, first_bad), 0)
-    return _missing_unless((iota(len(x)) < start) | is_valid(offsets, len(x)), x)
+    return _missing_unless(_good_slots(offsets, len(x)), x)
 
 
 def _identity(cotangent: Array, offsets: Array) -> Array:
@@ -66,9 +71,11 @@ def mark_slots(values: Tree, levels: Levels) -> Tree:
     Users read `.values` without the offsets, so an invalid result has to show there too. The
     transpose is the identity, which costs nothing, and lets the NaN reach the gradients.
     """
-    offsets = innermost(levels)
 
     def mark(x: Array) -> Array:
+        offsets = innermost(levels)
+        if len(levels) > 1:  # The fault may lie in an outer level's tail.
+            offsets = invalidate(offsets, len(x), bad_batch=~is_valid(levels[-1], len(x)))
         return linear(_mark_slots, _identity, x, offsets) if dtypes.is_numeric(x.dtype) else x
 
     return values if checked_on_host.value else cast(Tree, jax.tree.map(mark, values))
@@ -101,6 +108,16 @@ def inherit(offsets: Array, capacity: int, source: Array, source_capacity: int) 
     bad_sequences = ~is_readable(source, source_capacity)
     bad_batch = ~is_valid(source, source_capacity)
     return invalidate(offsets, capacity, bad_sequences, bad_batch=bad_batch)
+
+
+def cascade(levels: Levels, capacity: int) -> tuple[Array, ...]:
+    """Invalidates each level wherever the one above is, as users peel levels off by `.values`."""
+    result = [levels[0]]
+    for inner, size in zip(levels[1:], capacities(levels, capacity)[1:], strict=True):
+        outer, count = result[-1], len(inner) - 1
+        bad_sequences, bad_batch = ~_good_slots(outer, count), ~is_valid(outer, count)
+        result.append(invalidate(inner, size, bad_sequences, bad_batch=bad_batch))
+    return tuple(levels if checked_on_host.value else result)
 
 
 def from_lengths(counts: Array, capacity: int) -> Array:

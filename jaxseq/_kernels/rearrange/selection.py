@@ -1,7 +1,5 @@
 """Indexing one level of a batch by a mask, a slice or an integer, with all nested in it."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,10 +11,7 @@ from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
 
-
-class Unpacked(NamedTuple):
-    flat_values: Array
-    levels: Levels
+Unpacked = tuple[Array, Levels]
 
 
 def _offsets_at(x: Array, levels: Levels, level: int) -> tuple[Array, int]:
@@ -31,8 +26,7 @@ def _replace_level(x: Array, levels: Levels, level: int, source: Array, offsets:
         x, inner = ranges.take(x, inner, source, offset_math.capacities(inner, len(x)), repeats=1)
     else:
         x = gather(x, source, repeats=1)
-    levels = (*levels[:level], offsets, *inner)
-    return Unpacked(validity.mark_slots(x, levels), levels)
+    return x, (*levels[:level], offsets, *inner)
 
 
 def by_mask(x: Array, levels: Levels, keep: Array, level: int) -> Unpacked:
@@ -78,9 +72,8 @@ def by_index(x: Array, levels: Levels, index: Array, level: int) -> Unpacked:
     if outer:
         outer = (*outer[:-1], validity.invalidate(outer[-1], len(source), bad_batch=bad_batch))
     if not inner:
-        return Unpacked(ranges.read(x, source, repeats=1), outer)
+        return ranges.read(x, source, repeats=1), outer
     sizes = offset_math.capacities(inner, len(x))
     x, (new_offsets, *inner) = ranges.take(x, inner, source, sizes, repeats=1)
     new_offsets = validity.invalidate(new_offsets, sizes[0], in_use & ~exists, bad_batch=bad_batch)
-    levels = (*outer, new_offsets, *inner)
-    return Unpacked(validity.mark_slots(x, levels), levels)
+    return x, (*outer, new_offsets, *inner)

@@ -18,11 +18,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, iota, pad_rows, select_row, take_rows, where_rows
 from jaxseq._base.tracing.transforms import custom_jvp, jit, with_auto_sharding
-from jaxseq._core import pairing, unpacking
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import Decoded
@@ -109,11 +124,10 @@ def _log_partition_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 _log_partition.defjvp(_log_partition_jvp)
 
 
-@jit()
+@op
 @with_auto_sharding
-def _log_likelihood(
-    x: Array, offsets: Array, ids: Array, tag_offsets: Array, weights: _Weights
-) -> Array:
+def _log_likelihood(r: Ragged, labels: Ragged, weights: Shared[_Weights]) -> PerSequence[Array]:
+    x, offsets, ids, tag_offsets = r.values, r.offsets, labels.values, labels.offsets
     emissions, transitions, has_next = _potentials(x, offsets, weights)
     classes = len(transitions)
     shifts = offset_math.expand(tag_offsets[:-1] - offsets[:-1], offsets, len(x))
@@ -123,12 +137,11 @@ def _log_likelihood(
     faults = jnp.stack([~in_range(tags, classes), is_forbidden])  # One reduction counts both.
     is_valid, is_allowed = jax.vmap(count, (0, None))(faults, offsets) == 0
     is_valid &= offset_math.lengths(offsets) == offset_math.lengths(tag_offsets)
-    is_valid &= validity.is_readable(tag_offsets, len(ids))
     # Subtracting the gold score slot by slot leaves small numbers, whose sum does not cancel.
     emissions -= where_rows(~is_forbidden, gold)[:, None]
     result = log_space.clip_to_zero(0 - _log_partition(emissions, transitions, has_next, offsets))
     result = where_rows(is_valid, where_rows(is_allowed, result, -np.inf), np.nan)
-    return validity.mark_unreadable(result, offsets, len(x)).astype(_result_dtype(x, weights))
+    return result.astype(_result_dtype(x, weights))
 
 
 def _as_weights(classes: int, transitions: Any, start: Any, end: Any) -> _Weights:
@@ -179,7 +192,7 @@ def crf_log_likelihood(
     values, offsets = unpack_scores(emissions, "emissions", "crf_log_likelihood")
     given, tag_offsets = unpacking.unpack_flat(tags, "tags", "crf_log_likelihood")
     ids, classes = unpacking.as_index_values(given, [tag_offsets], "tags", ndim=1), values.shape[1]
-    pairing.check_same_batch(offsets, tag_offsets, "emissions and tags")
+    level_checks.paired([offsets], [tag_offsets], "emissions", "tags")
     lengths, tag_lengths = host_lengths([offsets]), host_lengths([tag_offsets])
     if lengths is not None and tag_lengths is not None and (lengths != tag_lengths).any():
         at = int((lengths != tag_lengths).argmax())
@@ -190,7 +203,7 @@ def crf_log_likelihood(
     if (host := host_values(ids, [tag_offsets])) is not None:
         checks.check_range(host, classes, "tags", f"emissions has {classes} tags.")
     weights = _as_weights(classes, transitions, start, end)
-    return _log_likelihood(values, offsets, ids, tag_offsets, weights)
+    return _log_likelihood(emissions, nest(ids, [tag_offsets]), weights)
 
 
 def _best_tags(emissions: Array, transitions: Array, offsets: Array) -> Array:
@@ -206,27 +219,23 @@ def _best_tags(emissions: Array, transitions: Array, offsets: Array) -> Array:
 
     batch, classes = len(offsets) - 1, len(transitions)
     transitions_into = pad_rows(transitions.T, after=1)  # The last row stands for the end.
-    scores = scan_values(forward, jnp.zeros((batch, classes), emissions.dtype), emissions, offsets)[
-        1
-    ]
-    tags: Array = scan_values(backtrace, jnp.full(batch, classes, np.int32), scores, offsets, True)[
-        1
-    ]
+    first, end = jnp.zeros((batch, classes), emissions.dtype), jnp.full(batch, classes, np.int32)
+    _, scores = scan_values(forward, first, emissions, offsets)
+    tags: Array = scan_values(backtrace, end, scores, offsets, reverse=True)[1]
     return tags
 
 
-@jit()
+@op
 @with_auto_sharding
-def _viterbi(x: Array, offsets: Array, weights: _Weights) -> tuple[Array, Array]:
+def _viterbi(r: Ragged, weights: Shared[_Weights]) -> tuple[PerSlot[Array], PerSequence[Array]]:
+    x, offsets = r.values, r.offsets
     emissions, transitions, has_next = _potentials(x, offsets, weights)
     tags = _best_tags(*lax.stop_gradient((emissions, transitions)), offsets)
     # The best path may avoid a NaN or +inf, which must still reach the score.
     all_scores = lax.stop_gradient(emissions.sum(1) + where_rows(has_next, transitions.sum()))
     terms = _path_scores(emissions, transitions, has_next, tags)
     terms += where_rows(~jnp.isfinite(all_scores), all_scores)
-    best = validity.mark_unreadable(segment_sum(terms, offsets), offsets, len(x))
-    best = log_space.to_inf(best).astype(_result_dtype(x, weights))
-    return validity.mark_slots(tags, [offsets]), best
+    return tags, log_space.to_inf(segment_sum(terms, offsets)).astype(_result_dtype(x, weights))
 
 
 def viterbi(
@@ -247,6 +256,5 @@ def viterbi(
         >>> js.viterbi(emissions, jnp.array([[0, 0], [-jnp.inf, 0]])).labels
         Ragged([[0, 0]], dtype=int32, capacity=2)
     """
-    values, offsets = unpack_scores(emissions, "emissions", "viterbi")
-    tags, scores = _viterbi(values, offsets, _as_weights(values.shape[1], transitions, start, end))
-    return Decoded(Ragged.unchecked(tags, offsets), scores)
+    classes = unpack_scores(emissions, "emissions", "viterbi")[0].shape[1]
+    return Decoded(*_viterbi(emissions, _as_weights(classes, transitions, start, end)))

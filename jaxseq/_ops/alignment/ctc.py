@@ -17,10 +17,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import pad_rows, select_row, take_rows, where_rows
 from jaxseq._base.tracing.transforms import custom_jvp, jit, with_auto_sharding
-from jaxseq._core import pairing
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import Decoded
 from jaxseq._kernels.alignment import log_space
@@ -29,7 +43,7 @@ from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.recurrence.cells import scan_values
 from jaxseq._kernels.scatter.gather_scatter import gather_along
 from jaxseq._kernels.segment.segment_reduce import segment_sum
-from jaxseq._ops.alignment import ctc_trellis
+from jaxseq._ops.alignment import arguments, ctc_trellis
 from jaxseq._ops.alignment.ctc_trellis import Emissions
 
 
@@ -84,20 +98,13 @@ def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 _log_likelihood.defjvp(_log_likelihood_jvp)
 
 
-@jit("blank", "max_labels", "zero_infinity")
+@op
 @with_auto_sharding
 def _ctc_loss(
-    logits: Array,
-    offsets: Array,
-    ids: Array,
-    label_offsets: Array,
-    *,
-    blank: int,
-    max_labels: int,
-    zero_infinity: bool,
-) -> Array:
-    log_probs = log_space.log_softmax(logits, offsets)
-    trellis = ctc_trellis.build(log_probs, offsets, ids, label_offsets, blank, max_labels)
+    logits: Ragged, labels: Ragged, *, blank: int, max_labels: int, zero_infinity: bool
+) -> PerSequence[Array]:
+    offsets, log_probs = logits.offsets, log_space.log_softmax(logits.values, logits.offsets)
+    trellis = ctc_trellis.build(log_probs, offsets, labels.values, labels.offsets, blank, max_labels)
     result = _log_likelihood(trellis.emissions, trellis.label_lengths, offsets)
     loss = jnp.where(log_space.is_zero(result), 0 if zero_infinity else np.inf, 0 - result)
     return where_rows(trellis.is_valid, loss, np.nan).astype(dtypes.mean_dtype(logits.dtype))
@@ -131,8 +138,8 @@ def ctc_loss(
         >>> [f"{loss:.3f}" for loss in losses]
         ['inf', '2.079']
     """
-    arrays, sizes = ctc_trellis.unpack_arguments(logits, labels, blank, max_labels, "ctc_loss")
-    return _ctc_loss(*arrays, **sizes, zero_infinity=bool(zero_infinity))
+    labels, sizes = arguments.check_ctc(logits, labels, blank, max_labels, "ctc_loss")
+    return _ctc_loss(logits, labels, **sizes, zero_infinity=bool(zero_infinity))
 
 
 def _viterbi(emissions: Emissions, label_lengths: Array, offsets: Array) -> tuple[Array, Array]:
@@ -162,12 +169,13 @@ def _viterbi(emissions: Emissions, label_lengths: Array, offsets: Array) -> tupl
     return possible, scan_values(backtrace, last, backpointers, offsets, reverse=True)[1]
 
 
-@jit("blank", "max_labels")
+@op
 @with_auto_sharding
 def _ctc_align(
-    logits: Array, offsets: Array, ids: Array, label_offsets: Array, *, blank: int, max_labels: int
-) -> tuple[Array, Array]:
-    log_probs = log_space.log_softmax(logits, offsets)
+    logits: Ragged, labels: Ragged, *, blank: int, max_labels: int
+) -> tuple[PerSlot[Array], PerSequence[Array]]:
+    offsets, ids, label_offsets = logits.offsets, labels.values, labels.offsets
+    log_probs = log_space.log_softmax(logits.values, offsets)
     emissions, label_lengths, is_valid = ctc_trellis.build(
         log_probs, offsets, ids, label_offsets, blank, max_labels
     )
@@ -179,10 +187,8 @@ def _ctc_align(
     path = jnp.where(is_label, take_rows(ids, starts + states // 2), blank)
     scores = segment_sum(gather_along(log_probs, path[:, None], 1)[:, 0], offsets)
     scores = where_rows(is_valid, where_rows(possible, scores, -np.inf), np.nan)
-    scores = validity.mark_unreadable(scores, offsets, len(log_probs))
-    result_offsets = validity.inherit(offsets, len(log_probs), label_offsets, len(ids))
-    path = validity.mark_slots(offset_math.mask_tail(path, offsets), [result_offsets])
-    return path, scores.astype(dtypes.mean_dtype(logits.dtype))
+    path = where_rows(offset_math.expand(is_valid, offsets, len(path)), path, dtypes.missing(path.dtype))
+    return offset_math.mask_tail(path, offsets), scores.astype(dtypes.mean_dtype(logits.dtype))
 
 
 def ctc_align(
@@ -199,10 +205,5 @@ def ctc_align(
         >>> js.ctc_align(logits, js.from_list([[1, 2]])).labels
         Ragged([[1, 2, 0]], dtype=int32, capacity=3)
     """
-    arrays, sizes = ctc_trellis.unpack_arguments(logits, labels, blank, max_labels, "ctc_align")
-    values, offsets, ids, label_offsets = arrays
-    path, scores = _ctc_align(*arrays, **sizes)
-    offsets = pairing.result_offsets(
-        offsets, len(values), label_offsets, len(ids), "logits and labels"
-    )
-    return Decoded(Ragged.unchecked(path, offsets), scores)
+    labels, sizes = arguments.check_ctc(logits, labels, blank, max_labels, "ctc_align")
+    return Decoded(*_ctc_align(logits, labels, **sizes))

@@ -18,6 +18,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import iota, select_row, where_rows
 from jaxseq._base.tracing.transforms import jit, with_auto_sharding
@@ -119,17 +134,19 @@ def _greedy(log_probs: Array, offsets: Array, blank: int) -> tuple[Array, Array]
     return jnp.where(is_new, path, blank), scores
 
 
-@jit("blank", "width")
+@op
 @with_auto_sharding
-def _ctc_decode(logits: Array, offsets: Array, *, blank: int, width: int) -> Decoded:
-    log_probs = materialize(log_space.log_softmax(logits, offsets))
+def _ctc_decode(
+    logits: Ragged, *, blank: int, width: int
+) -> tuple[Resized[Ragged], PerSequence[Array]]:
+    offsets = logits.offsets
+    log_probs = materialize(log_space.log_softmax(logits.values, offsets))
     if width == 1:
         labels, scores = _greedy(log_probs, offsets, blank)
     else:
         labels, scores = _beam_search(log_probs, offsets, blank, width)
-    scores = validity.mark_unreadable(log_space.to_inf(scores), offsets, len(log_probs))
     kept = nest(*selection.by_mask(labels, [offsets], labels != blank, 0))
-    return Decoded(kept, scores.astype(dtypes.mean_dtype(logits.dtype)))
+    return kept, log_space.to_inf(scores).astype(dtypes.mean_dtype(logits.dtype))
 
 
 def ctc_decode(logits: Ragged, *, blank: int = 0, beam: int = 1) -> Decoded:
@@ -149,9 +166,9 @@ def ctc_decode(logits: Ragged, *, blank: int = 0, beam: int = 1) -> Decoded:
         >>> js.ctc_decode(logits).labels
         Ragged([[1, 1]], dtype=int32, capacity=4)
     """
-    values, offsets = unpack_scores(logits, "logits", "ctc_decode")
+    values, _ = unpack_scores(logits, "logits", "ctc_decode")
     width = checks.as_size(beam, "beam", minimum=1)
     if width > MAX_BEAM:
         raise ValueError(f"beam is {width}, but at most {MAX_BEAM} is allowed.")
     checks.check_size(width * (values.shape[1] + 1), "beam * (V + 1)")
-    return _ctc_decode(values, offsets, blank=as_blank(blank, values.shape[1]), width=width)
+    return Decoded(*_ctc_decode(logits, blank=as_blank(blank, values.shape[1]), width=width))

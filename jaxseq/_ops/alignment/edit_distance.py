@@ -5,10 +5,25 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import where_rows
 from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import pairing, unpacking
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import is_empty
 from jaxseq._core.ragged import Ragged
 from jaxseq._kernels.alignment.edit_distance import distances
@@ -16,22 +31,21 @@ from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.rearrange.ranges import readable
 
 
-@jit()
-def _edit_distance(a: Array, a_offsets: Array, b: Array, b_offsets: Array) -> Array:
-    result = distances(a, readable(a_offsets, len(a)), b, readable(b_offsets, len(b)))
-    is_readable = validity.is_readable(a_offsets, len(a)) & validity.is_readable(b_offsets, len(b))
-    return where_rows(is_readable, result, dtypes.missing(result.dtype))
+@op
+def _edit_distance(a: Ragged, b: Ragged) -> PerSequence[Array]:
+    x, y = (r.values.astype(dtypes.promote(a.values, b.values)) for r in (a, b))
+    return distances(x, readable(a.offsets, len(x)), y, readable(b.offsets, len(y)))
 
 
-def _unpack_symbols(r: Any, name: str) -> tuple[Array, Array]:
+def _as_symbols(r: Any, name: str) -> Ragged:
     values, offsets = unpacking.unpack_flat(r, name, "edit_distance")
     if dtypes.is_inexact(values.dtype) and is_empty(values, [offsets]):
-        values = jnp.zeros_like(values, bool)
+        values = coerce.as_array(np.zeros(values.shape, bool), name)
     if dtypes.is_inexact(values.dtype):
         raise TypeError(f"{name} must hold integers, got dtype {values.dtype}. Number the symbols.")
     if values.ndim != 1:
         raise ValueError(f"{name} must hold scalars, got trailing shape {values.shape[1:]}.")
-    return values, offsets
+    return nest(values, [offsets])
 
 
 def edit_distance(a: Ragged, b: Ragged) -> Array:
@@ -51,8 +65,6 @@ def edit_distance(a: Ragged, b: Ragged) -> Array:
         >>> js.edit_distance(a, b)
         Array([3, 1], dtype=int32)
     """
-    left, a_offsets = _unpack_symbols(a, "a")
-    right, b_offsets = _unpack_symbols(b, "b")
-    pairing.check_same_batch(a_offsets, b_offsets, "a and b")
-    left, right = unpacking.in_common_dtype([left, right], [[a_offsets], [b_offsets]], "ab")
-    return _edit_distance(left, a_offsets, right, b_offsets)
+    a, b = _as_symbols(a, "a"), _as_symbols(b, "b")
+    unpacking.check_common_dtype({"a": a, "b": b})
+    return _edit_distance(a, b)

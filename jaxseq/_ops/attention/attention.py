@@ -11,14 +11,30 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._base.indexing import where_rows
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.jaxprs.meshless import meshless
 from jaxseq._base.tracing.transforms import PyTree, auto_sharded, jit
-from jaxseq._core import pairing, unpacking
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, nest_each, nest_result, unpack_together
+from jaxseq._core.ragged import Ragged, nest_each, unpack_together
 from jaxseq._kernels.blockwise.attention import attend
 from jaxseq._kernels.blockwise.tiles import Window
 from jaxseq._kernels.offsets import offset_math, validity
@@ -32,16 +48,24 @@ def _dtype(*qkv: Array) -> np.dtype:
     return dtypes.mean_dtype(dtypes.promote(*qkv))
 
 
-@jit("window", "dropout", "precision", "residual")
+@op
 def _attention(
-    qkv: tuple[Array, ...],
-    offsets: Array,
-    key_offsets: Array,
-    key_lengths: Array | None,
-    *others: Any,
+    queries: Ragged,
+    q_data: PerSlot[PyTree],
+    keys: Ragged,
+    values: PerSlot[Array],
+    k_data: PerSlot[PyTree],
+    key_lengths: PerSequence[Array | None],
+    scale: Shared[Array],
+    score_mod: Shared[callables.TracedFunction | None],
+    key: Shared[Array | None],
+    *,
+    window: Window,
+    dropout: float,
+    precision: Any,
     residual: bool,
-    **options: Any,
-) -> Any:
+) -> PerSlot[list[Array]]:
+    qkv, offsets, key_offsets = (queries.values, keys.values, values), queries.offsets, keys.offsets
     dtype = _dtype(*qkv)
     wide = dtypes.accumulator(dtype)
     # Half precision stays as it is, so that a cache is never copied.
@@ -50,32 +74,35 @@ def _attention(
     starts, lengths = ranges.readable(key_offsets, len(k))
     lengths = lengths if key_lengths is None else jnp.clip(key_lengths, 0, lengths)
     sequences = ranges.readable(offsets, len(q)), (starts, lengths)
-    run, heads = functools.partial(attend, **options), jax.typeof(q).sharding.spec[1]
-    out, logsumexp = auto_sharded(run, ((q, k, v), sequences, *others), (None, heads))
+    run = functools.partial(attend, window=window, dropout=dropout, precision=precision)
+    operands = (q, k, v), sequences, (q_data, k_data), scale, score_mod, key
+    out, logsumexp = auto_sharded(run, operands, (None, jax.typeof(q).sharding.spec[1]))
     results = [out.astype(dtype), offset_math.mask_tail(logsumexp, offsets)][: 1 + residual]
-    return validity.mark_slots([x if qkv[0].ndim == 3 else x[:, 0] for x in results], [offsets])
+    return [x if qkv[0].ndim == 3 else x[:, 0] for x in results]
 
 
-@jit("capacity")
-def _invalidate_overruns(
-    offsets: Array, capacity: int, key_offsets: Array, lengths: Array
-) -> Array:
-    bad_sequences = (lengths < 0) | (lengths > offset_math.lengths(key_offsets))
-    return validity.invalidate(offsets, capacity, bad_sequences)
+@op
+def _mark_overruns(
+    out: Ragged, key_lengths: PerSequence[Array], capacities: PerSequence[Array], *, limit: int
+) -> PerSlot[Array]:
+    """NaN for each request that has outgrown its cache. Invalid offsets would spoil the others."""
+    fits = (key_lengths >= 0) & (key_lengths <= jnp.minimum(capacities, limit))
+    is_kept = offset_math.expand(fits, out.offsets, out.capacity)
+    return where_rows(is_kept | ~offset_math.in_use(out.offsets, out.capacity), out.values, np.nan)
 
 
-def _check_key_lengths(offsets: Array, capacity: int, key_offsets: Array, lengths: Array) -> Array:
-    """Raises for a length beyond its sequence's, or if traced makes `offsets` invalid there."""
+def _is_known_to_fit(lengths: Array, key_offsets: Array) -> bool:
+    """False while either is traced. Raises for a length beyond its sequence's."""
     given, capacities = checks.concrete(lengths), host_lengths([key_offsets])
     if given is None or capacities is None:
-        return _invalidate_overruns(offsets, capacity, key_offsets, lengths)
+        return False
     given = np.broadcast_to(given, capacities.shape)
     for at in np.flatnonzero(given > capacities):
         raise ValueError(
             f"key_lengths is {given[at]} for sequence {at}, but k has only {capacities[at]} keys "
             "there. Give the cache longer sequences, or stop when one is full."
         )
-    return offsets
+    return True
 
 
 @jit("capacity", "limit")
@@ -87,7 +114,6 @@ def _check_max_length(offsets: Array, capacity: int, lengths: Any, limit: int, n
     """Raises for a sequence that is too long, or if traced makes `offsets` invalid there."""
     known = checks.concrete(lengths)
     if known is None:
-        lengths = jnp.broadcast_to(lengths, len(offsets) - 1)
         return _invalidate_longer(offsets, capacity, lengths, limit)
     if known.max(initial=0) > limit:
         raise ValueError(
@@ -257,6 +283,7 @@ def attention(
         precision: Of the matrix products.
         key_lengths: `[B]`. Only this many keys at the start of each sequence count, as in a cache
             that `update_slice` fills. The others are inert and cost no time, and Lk is this length.
+            A traced one that exceeds its sequence, or `max_length`, gives NaN there alone.
         q_data: A batch with the offsets of `q`, or a pytree of them, such as times or coordinates.
             `score_mod` then takes two more arguments: the query's row of it, and the key's row of
             `k_data`. Floats get gradients, and half precision arrives as float32.
@@ -286,22 +313,25 @@ def attention(
         )
     (queries,), q_data, offsets = _unpack_with_data([q], "q", q_data)
     (keys, values), k_data, key_offsets = _unpack_with_data([k, v], "kv", k_data)
-    offsets = pairing.result_offsets(offsets, len(queries), key_offsets, len(keys), "q and k")
+    level_checks.paired([offsets], [key_offsets], "q", "k")
     _check_shapes(queries, keys, values)
     lengths = None
     if key_lengths is not None:
         lengths, _ = unpacking.counts_per_sequence(key_lengths, [key_offsets], "key_lengths")
-        offsets = _check_key_lengths(offsets, len(queries), key_offsets, lengths)
+    may_overrun = lengths is not None and not _is_known_to_fit(lengths, key_offsets)
+    limit = checks.MAX_SIZE if max_length is None else checks.as_size(max_length, "max_length")
     if max_length is not None:
-        max_length = checks.as_size(max_length, "max_length")
-        counts = {"q": q.lengths, "k": k.lengths if lengths is None else lengths}
-        for name, count in counts.items():
-            offsets = _check_max_length(offsets, len(queries), count, max_length, name)
+        offsets = _check_max_length(offsets, len(queries), q.lengths, limit, "q")
+        if lengths is None or checks.concrete(lengths) is not None:
+            counts = k.lengths if lengths is None else lengths
+            offsets = _check_max_length(offsets, len(queries), counts, limit, "k")
+    q, k = nest(queries, [offsets]), nest(keys, [key_offsets])
     qkv, bounds = (queries, keys, values), _as_window(window, causal, len(queries), len(keys))
     rate, wide = _as_rate(dropout, key), dtypes.accumulator(_dtype(*qkv))
     scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale
     kernel = "xla" if implementation is None else implementation
-    if checks.as_choice(kernel, "implementation", ["xla", "cudnn"]) == "cudnn":
+    is_fused = checks.as_choice(kernel, "implementation", ["xla", "cudnn"]) == "cudnn"
+    if is_fused:
         if max_length is None:
             raise ValueError(
                 'implementation="cudnn" pads each sequence, and so needs max_length. Pass a static '
@@ -311,22 +341,19 @@ def attention(
         cudnn.check_supported(
             qkv, bounds, scale, precision, **given, return_residual=return_residual
         )
-        if len(q):
-            out = cudnn.attend(qkv, offsets, key_offsets, lengths, max_length, bounds, scale)
-            return nest_result(out, [offsets])
-    results = _attention(
-        qkv,
-        offsets,
-        key_offsets,
-        lengths,
-        (q_data, k_data),
-        coerce.as_fill(scale, wide, "scale"),
-        None if score_mod is None else _trace(score_mod, wide, (q_data, k_data)),
-        key if rate else None,
-        window=bounds,
-        dropout=rate,
-        precision=precision,
-        residual=bool(return_residual),
-    )
-    batches: list[Ragged] = nest_each(results, [offsets])
-    return (batches[0], batches[1]) if return_residual else batches[0]
+    if is_fused and len(q):
+        results = [cudnn.attend(q, k, values, lengths, limit, bounds, scale)]
+    else:
+        results = _attention(
+            *(q, q_data, k, values, k_data, lengths),
+            coerce.as_fill(scale, wide, "scale"),
+            None if score_mod is None else _trace(score_mod, wide, (q_data, k_data)),
+            key if rate else None,
+            window=bounds,
+            dropout=rate,
+            precision=precision,
+            residual=bool(return_residual),
+        )
+    if may_overrun:
+        results = [_mark_overruns(x, lengths, k.lengths, limit=limit) for x in results]
+    return (results[0], results[1]) if return_residual else results[0]

@@ -16,6 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import from_blocks, in_range, iota, put_rows
 from jaxseq._base.tracing.transforms import jit
@@ -59,17 +74,18 @@ def check_supported(
             )
 
 
-@jit("length", "causal")
+@op
 def _pad(
-    qkv: tuple[Array, ...],
-    offsets: Array,
-    key_offsets: Array,
-    key_lengths: Array | None,
+    query: Ragged,
+    key: Ragged,
+    value: PerSlot[Array],
+    key_lengths: PerSequence[Array | None],
     *,
     length: int,
     causal: bool,
-) -> tuple[list[Array], list[Array], Array]:
+) -> Shared[tuple[list[Array], list[Array], Array]]:
     """q, k and v as `[B, length, heads, D]`, the lengths of q and k, and the slots of q's rows."""
+    qkv, offsets, key_offsets = (query.values, key.values, value), query.offsets, key.offsets
     q, k, v = (x.astype(dtypes.promote(*qkv)) for x in qkv)
     q_starts, queries = ranges.readable(offsets, len(q))
     k_starts, keys = ranges.readable(key_offsets, len(k))
@@ -90,29 +106,26 @@ def _pad(
     return padded, [jnp.maximum(first + queries, 1), jnp.maximum(keys, 1)], q_slots
 
 
-@jit("shape")
-def _unpad(padded: Array, slots: Array, offsets: Array, shape: tuple[int, ...]) -> Array:
-    rows = put_rows(jnp.full(shape[0], -1, np.int32), slots.ravel(), iota(slots.size), unique=True)
-    return validity.mark_slots(
-        gather(from_blocks(padded), rows, repeats=1).reshape(shape), [offsets]
-    )
+@op
+def _unpad(query: Ragged, key: Ragged, padded: Shared[Array], slots: Shared[Array]) -> PerSlot[Array]:
+    """`key` only makes the result invalid where it is."""
+    rows = jnp.full(query.capacity, -1, np.int32)
+    rows = put_rows(rows, slots.ravel(), iota(slots.size), unique=True)
+    return gather(from_blocks(padded), rows, repeats=1).reshape(query.values.shape)
 
 
 def attend(
-    qkv: tuple[Array, ...],
-    offsets: Array,
-    key_offsets: Array,
+    query: Ragged,
+    key: Ragged,
+    value: Array,
     key_lengths: Array | None,
     max_length: int,
     window: Window,
     scale: Any,
-) -> Array:
-    """Values like those of q."""
+) -> Ragged:
     length, causal = max(max_length, 2), window.right == 0  # cuDNN has no gradient for 1 x 1.
-    checks.check_size((len(offsets) - 1) * length, "B * max_length")
-    (q, k, v), lengths, slots = _pad(
-        qkv, offsets, key_offsets, key_lengths, length=length, causal=causal
-    )
+    checks.check_size(len(query) * length, "B * max_length")
+    (q, k, v), lengths, slots = _pad(query, key, value, key_lengths, length=length, causal=causal)
     left = None if window.left is None or window.left >= length - 1 else window.left
     try:
         out = jax.nn.dot_product_attention(
@@ -134,4 +147,4 @@ def attend(
             f'{jax.default_backend()}, and says: "{error}" Install jax[cuda13] on such a machine, '
             "or leave implementation out."
         ) from error
-    return _unpad(out, slots, offsets, qkv[0].shape)
+    return _unpad(query, key, out, slots)

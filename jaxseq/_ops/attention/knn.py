@@ -4,24 +4,51 @@ from typing import Any
 
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, dtypes
 from jaxseq._base.tracing.transforms import with_auto_sharding
-from jaxseq._core import bucketing, pairing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._core.results import TopK
 from jaxseq._kernels.blockwise.knn import nearest
 from jaxseq._kernels.offsets import validity
 
 
-@bucketing.jit("k", "dot", "exclude_self", "precision")
+def _pairs(q: Ragged, points: Ragged, **_: Any) -> float:
+    """The tiles follow the capacities, so all may be padding."""
+    return q.capacity * (points.capacity + points.values.size / 32)
+
+
+@op(cost=_pairs)
 def _knn(
-    q: Array, points: Array, offsets: tuple[Array, Array], result_offsets: Array, **options: Any
-) -> TopK[Array]:
-    dtype = dtypes.mean_dtype(dtypes.promote(q, points))
-    search = with_auto_sharding(nearest)
-    values, indices = search(q, points, offsets, dtype=dtypes.accumulator(dtype), **options)
-    return validity.mark_slots(TopK(values.astype(dtype), indices), [result_offsets])
+    q: Ragged, points: Ragged, *, k: int, dot: bool, exclude_self: bool, precision: Any
+) -> PerSlot[TopK[Array]]:
+    dtype = dtypes.mean_dtype(dtypes.promote(q.values, points.values))
+    values, indices = with_auto_sharding(nearest)(
+        q.values,
+        points.values,
+        (q.offsets, points.offsets),
+        dtype=dtypes.accumulator(dtype),
+        k=k,
+        dot=dot,
+        exclude_self=exclude_self,
+        precision=precision,
+    )
+    return TopK(values.astype(dtype), indices)
 
 
 def knn(
@@ -60,9 +87,8 @@ def knn(
         >>> distances
         Ragged([[[1.], [1.], [4.]], [[inf]]], dtype=float32, capacity=4)
     """
-    queries, left = unpacking.unpack_flat(q, "q", "knn")
-    others, right = unpacking.unpack_flat(points, "points", "knn")
-    offsets = pairing.result_offsets(left, len(queries), right, len(others), "q and points")
+    queries, _ = unpacking.unpack_flat(q, "q", "knn")
+    others, _ = unpacking.unpack_flat(points, "points", "knn")
     checks.check_real(queries.dtype, "q")
     checks.check_real(others.dtype, "points")
     if queries.ndim != 2 or others.shape[1:] != queries.shape[1:]:
@@ -70,15 +96,11 @@ def knn(
             f"q and points must both have values [N, D], with the same D; got shapes "
             f"{queries.shape} and {others.shape}."
         )
-    values, indices = _knn(
-        Rows(queries),
-        Rows(others),
-        Offsets((left, right)),
-        Offsets(offsets),
-        trim_to=(len(queries),),
+    return _knn(
+        q,
+        points,
         k=checks.as_size(k, "k"),
         dot=checks.as_choice(metric, "metric", ("euclidean", "dot")) == "dot",
         exclude_self=bool(exclude_self),
         precision=precision,
     )
-    return TopK(nest(values, [offsets]), nest(indices, [offsets]))

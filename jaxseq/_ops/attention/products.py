@@ -5,11 +5,25 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import with_auto_sharding
-from jaxseq._core import nesting, unpacking
-from jaxseq._core.bucketing import Rows
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, unpack_together
 from jaxseq._kernels.blockwise.products import product
 
@@ -21,14 +35,14 @@ def _product(factors: list[Array | None], offsets: Array, precision: Any) -> Arr
     return with_auto_sharding(product)(x, y, w, offsets, precision=precision).astype(dtype)
 
 
-@nesting.per_slot
-def _matmul(x: Array, offsets: Array, w: Array, *, precision: Any) -> Array:
-    return _product([x, None, w], offsets, precision)
+@op(cost=8)
+def _matmul(r: Ragged, w: PerSequence[Array], *, precision: Any) -> PerSlot[Array]:
+    return _product([r.values, None, w], r.offsets, precision)
 
 
-@nesting.per_sequence
-def _gram(a: Array, offsets: Array, b: Array, *, precision: Any) -> Array:
-    return _product([a, b, None], offsets, precision)
+@op(cost=8)
+def _gram(a: Ragged, b: PerSlot[Array], *, precision: Any) -> PerSequence[Array]:
+    return _product([a.values, b, None], a.offsets, precision)
 
 
 def matmul(r: Ragged, w: Values, *, precision: lax.PrecisionLike = None) -> Ragged:
@@ -46,14 +60,14 @@ def matmul(r: Ragged, w: Values, *, precision: lax.PrecisionLike = None) -> Ragg
         >>> js.matmul(js.from_list([[[1], [2]], [[3]]]), [[[1, 10]], [[-1, 0]]])
         Ragged([[[1, 10], [2, 20]], [[-3, 0]]], dtype=int32, capacity=3)
     """
-    values, offsets = unpacking.unpack_flat(r, "r", "matmul")
+    values, _ = unpacking.unpack_flat(r, "r", "matmul")
     w = coerce.as_array(w, "w")
     if values.ndim != 2 or w.ndim != 3 or w.shape[:2] != (len(r), values.shape[1]):
         raise ValueError(
             f"matmul needs values [N, D] and w [B, D, F], with a matrix for each of the {len(r)} "
             f"sequences; got {values.shape} and {w.shape}. For one shared matrix use r @ w."
         )
-    return _matmul(values, (offsets,), Rows(w), precision=precision)
+    return _matmul(r, w, precision=precision)
 
 
 def gram(a: Ragged, b: Ragged | None = None, *, precision: lax.PrecisionLike = None) -> Array:
@@ -76,6 +90,4 @@ def gram(a: Ragged, b: Ragged | None = None, *, precision: lax.PrecisionLike = N
         values, _ = unpacking.unpack_flat(r, name, "gram")
         if values.ndim != 2:
             raise ValueError(f"{name} must have values [N, features], got shape {values.shape}.")
-    (left, right), levels = unpack_together(batches, "ab")
-    result: Array = _gram(left, levels, Rows(right), precision=precision)
-    return result
+    return _gram(*batches, precision=precision)

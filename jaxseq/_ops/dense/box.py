@@ -5,9 +5,39 @@ from typing import Any
 
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._kernels.strided.box import Shape, read, write
+from jaxseq._kernels.strided import box
+from jaxseq._kernels.strided.box import Shape
+
+
+@op
+def _crop(
+    x: Shared[Array], start: Shared[Array], fill: Shared[Array], *, shape: Shape, in_bounds: bool
+) -> Shared[Array]:
+    return box.read(x, start.reshape(x.ndim), fill, shape, in_bounds)
+
+
+@op
+def _paste(
+    dst: Shared[Array], block: Shared[Array], start: Shared[Array], *, in_bounds: bool
+) -> Shared[Array]:
+    return box.write(dst, block, start.reshape(dst.ndim), in_bounds)
 
 
 def _check_window(start: Any, shape: Shape, outer: Shape, fix: str | None) -> tuple[Array, bool]:
@@ -18,9 +48,8 @@ def _check_window(start: Any, shape: Shape, outer: Shape, fix: str | None) -> tu
             f"start and the window's shape must each have one entry for each of the {len(outer)} "
             f"axes, got a start of shape {corner.shape} and a window of shape {shape}."
         )
-    corner = corner.reshape(len(outer))
     host = checks.concrete(corner)
-    first = [0] * len(outer) if host is None else host.tolist()
+    first = [0] * len(outer) if host is None else host.ravel().tolist()
     fits = all(
         0 <= at <= size - extent for at, extent, size in zip(first, shape, outer, strict=True)
     )
@@ -49,7 +78,7 @@ def crop(x: Values, start: Values, shape: Sequence[int], *, fill: Values | None 
     x, shape = coerce.as_array(x, "x"), checks.as_shape(shape)
     corner, fits = _check_window(start, shape, x.shape, "fill=" if fill is None else None)
     outside = coerce.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
-    return read(x, corner, outside, shape, fits and fill is None)
+    return _crop(x, corner, outside, shape=shape, in_bounds=fits and fill is None)
 
 
 def paste(dst: Values, block: Values, start: Values, *, drop: bool = False) -> Array:
@@ -68,4 +97,4 @@ def paste(dst: Values, block: Values, start: Values, *, drop: bool = False) -> A
     dst, block = coerce.as_array(dst, "dst"), coerce.as_array(block, "block")
     checks.check_same_dtype(dst, "dst", block, "block")
     corner, fits = _check_window(start, block.shape, dst.shape, None if drop else "drop=True")
-    return write(dst, block, corner, fits and not drop)
+    return _paste(dst, block, corner, in_bounds=fits and not drop)

@@ -10,14 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._base.indexing import first_true, row_size
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, iota, where_rows
 from jaxseq._base.tracing.transforms import check_replicated, jit
-from jaxseq._core import bucketing, local_indices, nesting, pairing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows, sizes_of
+from jaxseq._core import local_indices, unpacking
 from jaxseq._core.concrete import host_values, is_empty
-from jaxseq._core.ragged import Ragged, V, nest_result, unpack, unpack_together
+from jaxseq._core.ragged import Ragged, V, unpack, unpack_together
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._kernels.offsets import offset_math
@@ -55,8 +70,16 @@ def _on_axis(axis: int, fn: Callable[..., Array], *arrays: Array) -> Array:
     return fn(*arrays)
 
 
-@jit("axis", "run", "axis_name")
-def _gather(x: Array, index: Array, fill: Array, axis: int, run: int, axis_name: Hashable) -> Array:
+@op
+def _gather(
+    x: Shared[Array],
+    index: Shared[Array],
+    fill: Shared[Array],
+    *,
+    axis: int,
+    run: int,
+    axis_name: Hashable,
+) -> Shared[Array]:
     indices = _expand_runs(index, run)
 
     def read(x: Array) -> Array:
@@ -68,13 +91,13 @@ def _gather(x: Array, index: Array, fill: Array, axis: int, run: int, axis_name:
     return _on_axis(axis, read, x)
 
 
-@nesting.per_slot
+@op(cost=1)
 def _gather_slots(
-    index: Array, offsets: Array, x: Array, fill: Array, *, run: int, axis_name: Hashable
-) -> Array:
-    index = index[:, None] if run > 1 and index.ndim == 1 else index
-    rows = _gather(x, index, fill, 0, run, axis_name)
-    return offset_math.mask_tail(rows, offsets)
+    index: Ragged, x: Shared[Array], fill: Shared[Array], *, run: int, axis_name: Hashable
+) -> PerSlot[Array]:
+    ids = index.values[:, None] if run > 1 and index.values.ndim == 1 else index.values
+    rows: Array = _gather(x, ids, fill, axis=0, run=run, axis_name=axis_name)
+    return offset_math.mask_tail(rows, index.offsets)
 
 
 def _refuse_options(op: str, **is_set: bool) -> None:
@@ -82,13 +105,10 @@ def _refuse_options(op: str, **is_set: bool) -> None:
         raise ValueError(f"{op} indexes a Ragged within each sequence, and takes no {name} there.")
 
 
-@bucketing.jit()
-def _gather_within(
-    x: Array, levels: Levels, index: Array, index_levels: Levels, fill: Array
-) -> Ragged[Any]:
-    source = materialize(local_indices.to_slots(index, index_levels, levels, len(x)))
-    rows = where_rows(source >= 0, gather_scatter.gather(x, source, fill))
-    return nest_result(rows, local_indices.inherit(index_levels, len(index), levels, len(x)))
+@op(cost=2, moves=True)
+def _gather_within(index: Ragged, x: Ragged, fill: Shared[Array]) -> PerSlot[Array]:
+    source = materialize(local_indices.to_slots(index, x))
+    return where_rows(source >= 0, gather_scatter.gather(x.values, source, fill))
 
 
 def _gather_batch(r: Ragged[Any], index: Any, fill: Any) -> Ragged[Any]:
@@ -98,15 +118,12 @@ def _gather_batch(r: Ragged[Any], index: Any, fill: Any) -> Ragged[Any]:
             f"A Ragged x needs a Ragged index, got {checks.describe(index)}. For one position in "
             "each sequence use take_along, for whole sequences take, and for slots x.values."
         )
-    index, index_levels = local_indices.unpack_index(index, "index", levels, "x")
-    checks.check_size(index.size, "index.size")
-    if fill is None:
-        local_indices.check_range(index, index_levels, levels, "index", "Pass fill= to allow that.")
+    fix = "Pass fill= to allow that." if fill is None else None
+    index = local_indices.as_index(index, "index", levels, "x", fix)
     fill = coerce.as_fill(
         dtypes.missing(values.dtype) if fill is None else fill, values.dtype, "fill"
     )
-    batches = Rows(values), Offsets(levels), Rows(index), Offsets(index_levels)
-    return _gather_within(*batches, fill, trim_to=sizes_of(index_levels, len(index)))
+    return _gather_within(index, r, fill)
 
 
 @overload
@@ -186,20 +203,21 @@ def gather(
         _check_runs(in_use, size, run, "index", "Pass fill= to allow that.")
     fill = coerce.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
     if levels:
-        return _gather_slots(indices, levels, x, fill, run=run, axis_name=axis_name)
-    return _gather(x, indices, fill, axis, run, axis_name)
+        return _gather_slots(nest(indices, levels), x, fill, run=run, axis_name=axis_name)
+    return _gather(x, indices, fill, axis=axis, run=run, axis_name=axis_name)
 
 
-@jit("axis", "run", "mode")
+@op
 def _spread(
-    dst: Array,
-    src: Array,
-    dst_index: Array,
-    src_index: Array | None,
+    dst: Shared[Array],
+    src: Shared[Array],
+    dst_index: Shared[Array],
+    src_index: Shared[Array | None],
+    *,
     axis: int,
     run: int,
     mode: str,
-) -> Array:
+) -> Shared[Array]:
     targets = _expand_runs(dst_index, run).reshape(-1)
 
     def move(dst: Array, src: Array) -> Array:
@@ -213,14 +231,17 @@ def _spread(
     return _on_axis(axis, move, dst, src)
 
 
-@bucketing.jit("mode")
+@op(cost=4)
 def _spread_within(
-    dst: Array, levels: Levels, src: Array, index: Array, index_levels: Levels, mode: str
-) -> Ragged[Any]:
-    targets = local_indices.to_slots(index, index_levels, levels, len(dst)).reshape(-1)
-    dst = offset_math.mask_tail(dst, offset_math.innermost(levels))
-    result = _WRITES[mode](dst, targets, src.reshape(len(targets), *dst.shape[1:]))
-    return nest_result(result, local_indices.inherit(levels, len(dst), index_levels, len(index)))
+    dst: Ragged, dst_index: Ragged, src: PerSlot[Array], *, mode: str, drop: bool
+) -> Resized[Ragged]:
+    targets, offsets = local_indices.to_slots(dst_index, dst).reshape(-1), dst.offsets
+    rows = src.reshape(len(targets), *dst.values.shape[1:])
+    result = _WRITES[mode](offset_math.mask_tail(dst.values, offsets), targets, rows)
+    if not drop and len(targets):
+        first_bad = first_true(targets == dst.capacity) // row_size(dst_index.values)
+        offsets = validity.invalidate(offsets, dst.capacity, dst_index.offsets[1:] > first_bad)
+    return Ragged.unchecked(result, offsets)
 
 
 def _spread_batch(dst: Any, src: Any, dst_index: Any, mode: str, drop: bool) -> Ragged[Any]:
@@ -230,25 +251,20 @@ def _spread_batch(dst: Any, src: Any, dst_index: Any, mode: str, drop: bool) -> 
                 f"dst, src and dst_index must be three arrays or three batches, but {name} is "
                 f"{checks.describe(x)}. Build it with with_values, or pass the others' .values."
             )
-    values, own_levels = unpack(dst, "dst")
+    values, levels = unpack(dst, "dst")
     (rows, index), index_levels = unpack_together([src, dst_index], ["src", "dst_index"])
-    index = unpacking.as_index_values(index, index_levels, "dst_index")
-    levels = pairing.paired_levels(own_levels, index_levels, "dst", "dst_index")
+    fix = None if drop else "Pass drop=True to allow that."
+    targets = local_indices.as_index(nest(index, index_levels), "dst_index", levels, "dst", fix)
     if is_empty(rows, index_levels):  # Empty lists have no dtype or features.
         rows = coerce.as_array(np.zeros((*index.shape, *values.shape[1:]), values.dtype), "src")
     checks.check_same_dtype(values, "dst", rows, "src")
-    checks.check_size(index.size, "dst_index.size")
     if mode in ("max", "min"):
         checks.check_real(values.dtype, "dst")
     if rows.shape != (expected := (*index.shape, *values.shape[1:])):
         raise ValueError(
             f"src must have values {expected}, with a row of dst for each index, got {rows.shape}."
         )
-    if not drop:
-        fix = "Pass drop=True to allow that."
-        local_indices.check_range(index, index_levels, levels, "dst_index", fix)
-    marked = Rows(values), Offsets(levels), Rows(rows), Rows(index), Offsets(index_levels)
-    return _spread_within(*marked, mode, trim_to=sizes_of(levels, len(values)))
+    return _spread_within(dst, targets, rows, mode=mode, drop=bool(drop))
 
 
 @overload
@@ -294,7 +310,8 @@ def spread(
         run: How many consecutive slices each index moves.
         mode: `"set"`, where the last of colliding writes wins and alone gets gradient; `"add"`;
             or `"max"` or `"min"`, which split the gradient among ties.
-        drop: Allow writes out of range, and drop them. Traced ones are always dropped.
+        drop: Allow writes out of range, and drop them. Otherwise a traced one makes a batch
+            invalid. In an array it is dropped all the same, as in JAX.
 
     Returns:
         The new `dst`.
@@ -333,4 +350,4 @@ def spread(
         _check_runs(sources, src.shape[axis], run, "src_index", "drop= covers only writes.")
     if not drop:
         _check_runs(targets, dst.shape[axis], run, "dst_index", "Pass drop=True to allow that.")
-    return _spread(dst, src, targets, sources, axis, run, mode)
+    return _spread(dst, src, targets, sources, axis=axis, run=run, mode=mode)

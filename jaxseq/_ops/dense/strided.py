@@ -8,24 +8,43 @@ import jax
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import jit
 from jaxseq._kernels.strided import views
 from jaxseq._kernels.strided.layout import Layout
 
-_read = jit("layout")(views.read)
+
+@op
+def _read(x: Shared[Array], offset: Shared[Array], *, layout: Layout) -> Shared[Array]:
+    return views.read(x, offset, layout)
 
 
-@jit("dst_layout", "src_layout")
+@op
 def _copy(
-    dst: Array,
-    src: Array,
-    dst_offset: Array,
-    src_offset: Array,
+    dst: Shared[Array],
+    src: Shared[Array],
+    dst_offset: Shared[Array],
+    src_offset: Shared[Array],
+    *,
     dst_layout: Layout,
     src_layout: Layout,
-) -> Array:
+) -> Shared[Array]:
     return views.write(dst, views.read(src, src_offset, src_layout), dst_offset, dst_layout)
 
 
@@ -80,7 +99,8 @@ def as_strided(
         >>> js.as_strided(jnp.arange(15), (2, 2), (5, 1), offset=1).tolist()
         [[1, 2], [6, 7]]
     """
-    return _read(*_check_view(x, shape, strides, offset, "x"))
+    x, offset, layout = _check_view(x, shape, strides, offset, "x")
+    return _read(x, offset, layout=layout)
 
 
 def strided_copy(
@@ -119,4 +139,4 @@ def strided_copy(
     dst, dst_offset, dst_layout = _check_view(dst, shape, dst_strides, dst_offset, "dst", "dst_")
     src, src_offset, src_layout = _check_view(src, shape, src_strides, src_offset, "src", "src_")
     checks.check_same_dtype(dst, "dst", src, "src")
-    return _copy(dst, src, dst_offset, src_offset, dst_layout, src_layout)
+    return _copy(dst, src, dst_offset, src_offset, dst_layout=dst_layout, src_layout=src_layout)

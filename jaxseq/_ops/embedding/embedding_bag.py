@@ -4,11 +4,25 @@ from typing import cast
 
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import batched_like, in_range, where_rows
-from jaxseq._core import nesting, unpacking
-from jaxseq._core.bucketing import Rows
+from jaxseq._base.indexing import batched_like, in_range, row_size, where_rows
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_values
 from jaxseq._core.ragged import Ragged, V, unpack_together
 from jaxseq._kernels.embedding import bag
@@ -18,16 +32,16 @@ from jaxseq._kernels.segment.segment_reduce import count, normalize
 _MODES = ("sum", "mean", "average", "sqrt", "max", "min")
 
 
-@nesting.per_sequence
+@op(cost=lambda bags, _, table, **__: len(bags.flat_values) * (4 + row_size(table)))
 def _embedding_bag(
-    ids: Array,
-    offsets: Array,
-    table: Array,
-    weights: Array | None,
+    bags: Ragged,
+    weights: PerSlot[Array | None],
+    table: Shared[Array],
     *,
     mode: str,
     padding: int | None,
-) -> Array:
+) -> PerSequence[Array]:
+    ids, offsets = bags.values, bags.offsets
     dtype = table.dtype if weights is None else dtypes.promote(table, weights)
     dtype = dtypes.pool_dtype(dtype, mode)
     is_kept = offset_math.in_use(offsets, len(ids))
@@ -95,4 +109,4 @@ def embedding_bag(
         host = host if padding is None else host[host != padding]
         checks.check_range(host, len(table), "ids", "Mark ids to ignore with padding_idx=.")
     factor = factors[0] if factors else None
-    return cast(V, _embedding_bag(index, levels, table, Rows(factor), mode=mode, padding=padding))
+    return _embedding_bag(nest(index, levels), factor, table, mode=mode, padding=padding)

@@ -9,6 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, host_arrays
 from jaxseq._base.indexing import get_row, in_range, pad_rows, where_rows
 from jaxseq._base.tracing.transforms import Tree, jit
@@ -21,22 +36,25 @@ from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.sort.unique import unique_inverse
 
-_Leaf = tuple[Array, Levels]
+
+def _flat(ids: Any, tail: int) -> Array:
+    if not is_batch(ids):
+        return cast(Array, ids)
+    return offset_math.mask_tail(ids.flat_values, offset_math.innermost(ids.levels), tail)
 
 
-def _mask_tail(ids: Array, levels: Levels, other: int) -> Array:
-    return offset_math.mask_tail(ids, offset_math.innermost(levels), other) if levels else ids
+def _as_local(inverse: Array, ids: Any) -> Any:
+    if not is_batch(ids):
+        return inverse.reshape(ids.shape)
+    return nest(_flat(ids.with_flat_values(inverse.reshape(ids.flat_values.shape)), 0), ids.levels)
 
 
-def _as_local(inverse: Array, levels: Levels) -> Array:
-    return validity.mark_slots(_mask_tail(inverse, levels, 0), levels) if levels else inverse
-
-
-@jit("size", "capacity", "axis_name")
+@op
 def _unique_ids(
-    leaves: list[_Leaf], size: int, capacity: int, axis_name: Hashable
-) -> tuple[Array, list[Array]]:
-    flat = materialize(jnp.concatenate([_mask_tail(*leaf, size).ravel() for leaf in leaves]))
+    leaves: Rows[list[Any]], *, size: int, capacity: int, axis_name: Hashable
+) -> tuple[Shared[Array], Rows[list[Any]]]:
+    columns = [_flat(ids, size).ravel() for ids in leaves]
+    flat = materialize(jnp.concatenate(columns))
     if axis_name is None:
         rows, inverse = unique_inverse(flat, size)
     else:
@@ -44,13 +62,12 @@ def _unique_ids(
         rows, inverse = unique_inverse(all_ids.ravel(), size)
         inverse = get_row(inverse.reshape(all_ids.shape), lax.axis_index(axis_name))
     inverse = where_rows(in_range(inverse, capacity), inverse, capacity)
-    parts = jnp.split(inverse, list(itertools.accumulate(ids.size for ids, _ in leaves))[:-1])
-    pairs = zip(parts, leaves, strict=True)
-    local = [_as_local(part.reshape(ids.shape), levels) for part, (ids, levels) in pairs]
+    parts = jnp.split(inverse, list(itertools.accumulate(map(len, columns)))[:-1])
+    local = list(map(_as_local, parts, leaves))
     return pad_rows(rows, after=capacity - len(rows), value=size), local
 
 
-def _as_leaf(x: Any, name: str) -> _Leaf:
+def _as_leaf(x: Any, name: str) -> tuple[Array, Levels]:
     if not isinstance(x, Ragged):
         return coerce.as_indices(x, name), ()
     values, levels = unpack(x, name)
@@ -104,5 +121,8 @@ def unique_ids(
     max_rows = checks.resolve_size(
         needed, min(size, slots) if capacity is None else capacity, "capacity", "rows"
     )
-    rows, local = _unique_ids(leaves, size, max_rows, axis_name)
-    return rows, jax.tree.unflatten(structure, map(nest, local, (levels for _, levels in leaves)))
+    given = [nest(*leaf) for leaf in leaves]
+    rows, local = _unique_ids(given, size=size, capacity=max_rows, axis_name=axis_name)
+    # The outermost offsets have not changed, and should stay concrete if they were.
+    local = [x.with_values(y.values) if is_batch(x) else y for x, y in zip(given, local, strict=True)]
+    return rows, jax.tree.unflatten(structure, local)

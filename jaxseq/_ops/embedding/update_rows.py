@@ -8,6 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import pad_rows
@@ -33,8 +48,8 @@ _write = jit("axis_name")(table_rows.write)
 _add = jit("axis_name")(table_rows.add)
 
 
-@jit()
-def _run(program: callables.TracedFunction, *args: Any) -> Any:
+@op
+def _update_rows(program: Shared[callables.TracedFunction], args: Shared[Any]) -> Shared[Any]:
     return program(*args)
 
 
@@ -179,5 +194,4 @@ def update_rows(
     check_replicated(grads, axis_name, "grads", "Add them up with lax.psum.")
     args = table, state, index, grads
     program = callables.trace_function(functools.partial(_step, optimizer, axis_name), args)
-    result: tuple[Tree, State] = _run(program, *args)
-    return result
+    return _update_rows(program, args)

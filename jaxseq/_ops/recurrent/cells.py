@@ -19,6 +19,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import custom_jvp, jit, jvp_of_perturbed
@@ -129,8 +144,10 @@ def check_input(params: CellParams, shape: tuple[int, ...]) -> None:
         )
 
 
-@jit("precision")
-def _cell(params: CellParams, state: State, x: Array, precision: Any) -> State:
+@op
+def _cell(
+    params: Shared[CellParams], state: Shared[State], x: Shared[Array], *, precision: Any
+) -> Shared[State]:
     dtype, (params, state, x) = in_working_dtype(params, state, x)
     leading = jnp.broadcast_shapes(*(a.shape[:-1] for a in (x, *state)))
     x, *parts = (jnp.broadcast_to(a, (*leading, a.shape[-1])) for a in (x, *state))
@@ -152,7 +169,7 @@ def _checked_cell(cls: type[CellParams], params: Any, state: Any, x: Any, precis
                 f"The state must have shape {(*x.shape[:-1], params.hidden_size)}: the leading "
                 f"axes of x and the hidden size. Got {part.shape}."
             )
-    return _cell(params, state, x, precision)
+    return _cell(params, state, x, precision=precision)
 
 
 def gru_cell(

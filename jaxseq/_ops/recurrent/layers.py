@@ -9,9 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import batched_like, iota, where_rows
+from jaxseq._base.indexing import batched_like, from_blocks, iota, where_rows
 from jaxseq._base.tracing.transforms import custom_jvp, jit, jvp_of_perturbed, vary_like
 from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged
@@ -64,22 +79,19 @@ def _direction(
     return final, states[0]
 
 
-@jit("reverse", "stacked", "precision")
+@op
 def _run(
-    stack: Stack,
-    state: State | None,
-    inputs: Array,
-    offsets: Array | None,
+    r: Ragged,
+    stack: Shared[Stack],
+    state: Shared[State | None],
     *,
     reverse: bool,
     stacked: bool,
     precision: Any,
-) -> tuple[State, Array]:
-    """Runs all layers. `inputs` is dense if there are no offsets."""
-    dtype, (stack, state, x) = cells.in_working_dtype(stack, state, inputs)
-    if offsets is None:
-        offsets = iota(len(x) + 1) * x.shape[1]
-        x = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+) -> tuple[Shared[State], PerSlot[Array]]:
+    """Runs all layers. In a stack, the sequences are on the state's second axis."""
+    dtype, (stack, state, x) = cells.in_working_dtype(stack, state, r.values)
+    offsets = r.offsets
     finals: list[State] = []
     for layer in stack:
         outputs = []
@@ -96,23 +108,28 @@ def _run(
             outputs.append(output)
         x = jnp.concatenate(outputs, axis=1)
     final = tuple(map(jnp.stack, zip(*finals, strict=True))) if stacked else finals[0]
-    x = validity.mark_slots(x, [offsets]) if inputs.ndim == 2 else x
-    result = final, x.reshape(*inputs.shape[:-1], x.shape[1])
-    return cast(tuple[State, Array], jax.tree.map(lambda y: y.astype(dtype), result))
+    return cast(tuple[State, Array], jax.tree.map(lambda y: y.astype(dtype), (final, x)))
+
+
+@op
+def _run_dense(
+    x: Shared[Array], stack: Shared[Stack], state: Shared[State | None], *, options: Any
+) -> Shared[tuple[State, Array]]:
+    r = Ragged.unchecked(from_blocks(x), iota(len(x) + 1) * x.shape[1])
+    final, outputs = _run.kernel(r, stack, state, **dict(options))
+    return final, outputs.reshape(*x.shape[:2], outputs.shape[1])
 
 
 def _checked_run(
-    stack: Stack, x: Any, state: Any, op: str, reverse: bool, precision: Any
+    stack: Stack, x: Any, state: Any, name: str, reverse: bool, precision: Any
 ) -> tuple[Any, Ragged | Array]:
-    params, stacked = stack[0][0], op == "rnn"
+    params, stacked = stack[0][0], name == "rnn"
     if isinstance(x, Ragged):
-        values, offsets = unpacking.unpack_flat(x, "x", op)
-        batch = len(x)
-        ndim = 2
+        values, batch, ndim = unpacking.unpack_flat(x, "x", name)[0], len(x), 2
     else:
         if isinstance(x, jax.Array | np.ndarray) and x.ndim == 3:
             checks.check_size(x.shape[0] * x.shape[1], "B * T")
-        values, offsets, ndim = coerce.as_array(x, "x"), None, 3
+        values, ndim = coerce.as_array(x, "x"), 3
         batch = len(values) if values.ndim else 0
     if values.ndim != ndim:
         raise ValueError(
@@ -126,13 +143,12 @@ def _checked_run(
             axes = "[layers * directions, B, H]" if stacked else "[B, H]"
             got = " and ".join(str(part.shape) for part in state)
             raise ValueError(f"state must have shape {axes}, here {shape}; got {got}.")
-    final, outputs = _run(
-        stack, state, values, offsets, reverse=bool(reverse), stacked=stacked, precision=precision
-    )
-    return (
-        final[0] if isinstance(params, GRUParams) else final,
-        outputs if offsets is None else Ragged.unchecked(outputs, offsets),
-    )
+    options = {"reverse": bool(reverse), "stacked": stacked, "precision": precision}
+    if isinstance(x, Ragged):
+        final, outputs = _run(x, stack, state, **options)
+    else:
+        final, outputs = _run_dense(values, stack, state, options=tuple(options.items()))
+    return final[0] if isinstance(params, GRUParams) else final, outputs
 
 
 @overload

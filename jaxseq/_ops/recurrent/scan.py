@@ -6,12 +6,26 @@ from typing import Any, overload
 import jax
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import coerce, host_arrays
 from jaxseq._base.indexing import row_count
 from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._core import bucketing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, nest_each
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.recurrence import derivatives
@@ -24,10 +38,20 @@ _KEYS = (
 )
 
 
-@bucketing.jit("reverse")
-def _scan(cell: callables.TracedFunction, init: Any, xs: Any, offsets: Array, reverse: bool) -> Any:
-    final, ys = derivatives.run(cell, init, xs, offsets, reverse)
-    return [final, validity.mark_slots(ys, [offsets])]
+def _work(like: Ragged, xs: Any, init: Any, cell: callables.TracedFunction, **_: Any) -> float:
+    return like.capacity * (16 + cell.trace.work)
+
+
+@op(cost=_work)
+def _scan(
+    like: Ragged,
+    xs: PerSlot[PyTree],
+    init: PerSequence[PyTree],
+    cell: Shared[callables.TracedFunction],
+    *,
+    reverse: bool,
+) -> tuple[PerSequence[PyTree], PerSlot[PyTree]]:
+    return derivatives.run(cell, init, xs, like.offsets, reverse)
 
 
 @overload
@@ -80,8 +104,4 @@ def scan(f: Cell, init: Tree, xs: PyTree, *, reverse: bool = False) -> tuple[Tre
     callables.initialize(f, init, values)
     cell, init, values = trace_cell(f, init, values, offsets)
     hazards.refuse_constant_draws(cell, "f", "step of every sequence", _KEYS)
-    sizes = [(batch,), (row_count(values),)]
-    final, ys = _scan(
-        cell, Rows(init), Rows(values), Offsets(offsets), bool(reverse), trim_to=sizes
-    )
-    return final, nest_each(ys, levels)
+    return _scan(offsets_only(levels, row_count(values)), values, init, cell, reverse=bool(reverse))

@@ -5,10 +5,23 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import any_true, reduce_pairwise, where_rows
-from jaxseq._core import bucketing
-from jaxseq._core.bucketing import Offsets, Rows
 from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
@@ -28,10 +41,12 @@ def _is_close(a: Array, b: Array, rtol: Any, atol: Any, equal_nan: bool) -> Arra
     return close
 
 
-@bucketing.jit("equal_nan")
+@op(cost=2)
 def _allclose(
-    a: Array, levels: Levels, b: Array, other_levels: Levels, rtol: Any, atol: Any, equal_nan: bool
-) -> Array:
+    first: Rows[Ragged], second: Rows[Ragged], tolerances: Shared[Any], *, equal_nan: bool
+) -> Shared[Array]:
+    a, levels, b, other_levels = first.flat_values, first.levels, second.flat_values, second.levels
+    rtol, atol = tolerances
     agree = [validity.all_valid(levels, len(a)), validity.all_valid(other_levels, len(b))]
     for depth in range(1, len(levels) + 1):
         own = offset_math.innermost(levels[:depth])
@@ -63,9 +78,7 @@ def allclose(
         >>> bool(js.allclose(js.from_list([[1.0], []], capacity=9), js.from_list([[1.000001], []])))
         True
     """
-    own, levels = unpack(a, "a")
-    other, other_levels = unpack(b, "b")
+    unpack(a, "a"), unpack(b, "b")
     if a.shape != b.shape:
-        return jnp.asarray(False)
-    batches = Rows(own), Offsets(levels), Rows(other), Offsets(other_levels)
-    return _allclose(*batches, rtol, atol, bool(equal_nan), trim_to=())
+        return coerce.on_device(np.asarray(False))
+    return _allclose(a, b, (rtol, atol), equal_nan=bool(equal_nan))

@@ -4,17 +4,31 @@ from typing import Any
 
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import coerce
 from jaxseq._base.coerce import Values
-from jaxseq._core import nesting, unpacking
-from jaxseq._core.bucketing import Size
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels.segment import segment_reduce
 
 
-@nesting.per_slot
-def _broadcast(x: Array, offsets: Array, *, capacity: int) -> Array:
-    return segment_reduce.broadcast(x, offsets, capacity)
+@op(cost=1, moves=True)
+def _broadcast(like: Ragged, x: PerSequence[Array]) -> PerSlot[Array]:
+    return segment_reduce.broadcast(x, like.offsets, like.capacity)
 
 
 def broadcast(x: Values | Ragged[Any], like: Ragged[V]) -> Ragged[V]:
@@ -36,4 +50,4 @@ def broadcast(x: Values | Ragged[Any], like: Ragged[V]) -> Ragged[V]:
         raise ValueError(
             f"x must have one row for each of the {batch} sequences, got shape {source.shape}."
         )
-    return _broadcast(source, levels, capacity=Size(len(values)))
+    return _broadcast(offsets_only(levels, len(values)), source)

@@ -6,12 +6,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks
 from jaxseq._base.indexing import iota, take_rows, where_rows
-from jaxseq._core import bucketing, pairing
-from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, V, nest_result, unpack
+from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
@@ -19,9 +32,11 @@ from jaxseq._kernels.scatter.gather_scatter import gather
 from jaxseq._kernels.segment import segment_reduce
 
 
-@bucketing.jit("capacity")
-def _cartesian(a: Array, levels: Levels, b: Array, b_levels: Levels, capacity: int) -> Any:
-    a_offsets, b_offsets = offset_math.innermost(levels), offset_math.innermost(b_levels)
+@op(cost=2, sizes=lambda a, b, capacity: capacity, moves=True)
+def _cartesian(
+    left: Ragged, right: Ragged, *, capacity: Size[int]
+) -> Resized[tuple[Ragged, Ragged]]:
+    a, a_offsets, b, b_offsets = left.values, left.offsets, right.values, right.offsets
     rows = offset_math.lengths(a_offsets)
     starts, columns = ranges.from_offsets(b_offsets)
     fits = rows <= capacity // jnp.maximum(columns, 1)
@@ -34,19 +49,26 @@ def _cartesian(a: Array, levels: Levels, b: Array, b_levels: Levels, capacity: i
     pair_offsets = jnp.append(jnp.clip(pair_starts, 0, end), end)
     first = segment_reduce.broadcast(a, pair_offsets, capacity)
     second = gather(b, ranges.source_slots(start, pair_offsets, capacity))
-    offsets = validity.inherit(offsets, capacity, levels[-1], len(a))
-    offsets = validity.inherit(offsets, capacity, b_levels[-1], len(b))
-    return tuple(nest_result(x, (*levels[:-1], offsets)) for x in (first, second))
+    return Ragged.unchecked(first, offsets), Ragged.unchecked(second, offsets)
+
+
+def _pairs(a: Any, name: str, b: Any, b_name: str, capacity: int | None = None) -> Any:
+    levels, b_levels = unpack(a, name)[1], unpack(b, b_name)[1]
+    level_checks.paired(levels, b_levels, name, b_name)
+    rows, columns = host_lengths(levels), host_lengths(b_levels)
+    needed = None if rows is None or columns is None else int(rows.astype(np.int64) @ columns)
+    return _cartesian(a, b, capacity=checks.resolve_size(needed, capacity, "capacity"))
 
 
 def cartesian(
-    a: Ragged[V], b: Ragged[V], *, capacity: int | None = None
-) -> tuple[Ragged[V], Ragged[V]]:
+    a: Tree, b: Tree, *, capacity: int | Mapping[Any, int] | None = None
+) -> tuple[Tree, Tree]:
     """Pairs each element of `a` with each of the same sequence of `b`, which varies fastest.
 
     Args:
-        a: B sequences with values `[N, ...]`.
-        b: B sequences with values `[M, ...]`.
+        a: B sequences with values `[N, ...]`, or a pytree of such batches.
+        b: B sequences with values `[M, ...]`, or a pytree. If both have one structure, their
+            leaves pair up. Otherwise all of `a` must have equal lengths, and all of `b` too.
         capacity: The most pairs in all. Defaults to an exact fit; required when traced.
 
     Returns:
@@ -57,14 +79,11 @@ def cartesian(
         >>> first.tolist(), second.tolist()
         ([[1, 1, 2, 2], [3]], [[7, 8, 7, 8], [9]])
     """
-    left, own_levels = unpack(a, "a")
-    right, b_levels = unpack(b, "b")
-    levels = pairing.paired_levels(own_levels, b_levels, "a", "b")
-    rows, columns = host_lengths(levels), host_lengths(b_levels)
-    needed = None if rows is None or columns is None else int(rows.astype(np.int64) @ columns)
-    size = checks.resolve_size(needed, capacity, "capacity")
-    batches = Rows(left), Offsets(levels), Rows(right), Offsets(b_levels)
-    pairs: tuple[Ragged[V], Ragged[V]] = _cartesian(
-        *batches, Size(size), trim_to=sizes_of(levels, size)
-    )
-    return pairs
+    (lefts, structure), (rights, other) = map(unpacking.named_leaves, (a, b), "ab")
+    if structure == other:
+        return unpacking.unzip(unpacking.each_batch(_pairs, a, "a", (b, "b"), capacity=capacity), a)
+    # Each side is laid out by its own lengths and the other's, so any batch of that will do.
+    unpacking.unpack_tree(a, "a"), unpacking.unpack_tree(b, "b")
+    (a_name, any_a), (b_name, any_b) = (next(iter(x.items())) for x in (lefts, rights))
+    firsts = unpacking.each_batch(lambda x, n: _pairs(x, n, any_b, b_name, capacity)[0], a, "a")
+    return firsts, unpacking.each_batch(lambda y, n: _pairs(any_a, a_name, y, n, capacity)[1], b, "b")

@@ -1,67 +1,84 @@
 """Joining batches, or their sequences."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._core import slotwise
 from jaxseq._base import checks
 from jaxseq._base.indexing import iota, reduce_pairwise
-from jaxseq._core import bucketing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import slots_in_use
 from jaxseq._core.levels import common_levels
-from jaxseq._core.ragged import Ragged, V, nest_result, unpack
+from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 
 
-def _any_invalid(xs: Sequence[Array], levels: Sequence[Levels]) -> Array:
-    return ~reduce_pairwise(jnp.logical_and, list(map(validity.all_valid, levels, map(len, xs))))
+_Sizes = int | Sequence[int] | None
 
 
-@bucketing.jit("totals")
+def _parts(rs: Sequence[Ragged[Any]]) -> tuple[Array, list[int], Array]:
+    """The buffers end to end, the capacity of each, and whether any batch is invalid."""
+    xs = [r.flat_values for r in rs]
+    valid = [validity.all_valid(r.levels, len(r.flat_values)) for r in rs]
+    joined = jnp.concatenate([x.astype(dtypes.promote(*xs)) for x in xs])
+    return joined, list(map(len, xs)), ~reduce_pairwise(jnp.logical_and, valid)
+
+
+@op(cost=2, sizes=lambda rs, counts, capacities: (sum(counts), *capacities), moves=True)
 def _append(
-    xs: Sequence[Array], levels: Sequence[Levels], counts: Array | None, totals: tuple[int, ...]
-) -> Ragged[Any]:
-    """If the batches are padded, `counts` says how many real sequences each has."""
-    sizes = list(zip(*map(offset_math.capacities, levels, map(len, xs)), strict=True))
+    rs: Rows[Sequence[Ragged]], *, counts: Count[Any], capacities: Size[tuple[int, ...]]
+) -> Rows[Ragged]:
+    x, _, bad_batch = _parts(rs)
+    levels = zip(*(r.levels for r in rs), strict=True)
+    sizes = zip(*(sizes_of(r)[1:] for r in rs), strict=True)
     joined = []
-    for pieces in map(ranges.in_joined_buffer, zip(*levels, strict=True), sizes):
+    for pieces in map(ranges.in_joined_buffer, levels, sizes):
         starts, lengths = map(jnp.concatenate, zip(*pieces, strict=True))
-        joined.append((starts, lengths))
-    if counts is None:
-        index = iota(len(joined[0][0]))
-    else:
-        firsts = np.cumsum([0, *(len(offsets[0]) - 1 for offsets in levels[:-1])], dtype=np.int32)
-        index = ranges.source_slots(
-            jnp.asarray(firsts), offset_math.prefix_sums(counts), len(joined[0][0])
-        )
-    bad_batch = _any_invalid(xs, levels)
-    return nest_result(
-        *ranges.select(jnp.concatenate(xs), joined, index, totals, bad_batch, repeats=1)
-    )
+        joined.append(ranges.Ranges(starts, lengths))
+    index = iota(sum(map(len, rs)))
+    if not isinstance(counts[0], int):  # The batches are padded, so skip the added sequences.
+        firsts = jnp.asarray(np.cumsum([0, *map(len, rs[:-1])], dtype=np.int32))
+        index = ranges.source_slots(firsts, offset_math.prefix_sums(jnp.stack(counts)), len(index))
+    return nest(*ranges.select(x, joined, index, capacities, bad_batch, repeats=1))
 
 
-@bucketing.jit("capacity")
+@op(cost=2, sizes=lambda like, rs, capacity: capacity, moves=True)
 def _interleave(
-    xs: Sequence[Array], levels: Sequence[Levels], outer: Levels, capacity: int
-) -> Ragged[Any]:
-    pieces = ranges.in_joined_buffer(list(map(offset_math.innermost, levels)), list(map(len, xs)))
+    like: Ragged, rs: Rows[Sequence[Ragged]], *, capacity: Size[int]
+) -> Resized[Ragged]:
+    x, sizes, bad_batch = _parts(rs)
+    pieces = ranges.in_joined_buffer([offset_math.innermost(r.levels) for r in rs], sizes)
     starts, lengths = (jnp.stack(part, 1).reshape(-1) for part in zip(*pieces, strict=True))
-    values, offsets = ranges.pack(jnp.concatenate(xs), (starts, lengths), capacity)
-    offsets = validity.invalidate(offsets[:: len(xs)], capacity, bad_batch=_any_invalid(xs, levels))
-    return nest_result(values, (*outer, offsets))
+    values, offsets = ranges.pack(x, ranges.Ranges(starts, lengths), capacity)
+    offsets = validity.invalidate(offsets[:: len(rs)], capacity, bad_batch=bad_batch)
+    return Ragged.unchecked(values, offsets)
 
 
-def _sizes(xs: Sequence[Array], levels: Sequence[Levels], given: Sequence[Any]) -> tuple[int, ...]:
+def _capacities(rs: Sequence[Ragged[Any]], given: Sequence[Any]) -> tuple[int, ...]:
     """The capacities of as many inner levels as are `given`."""
-    per_batch = map(offset_math.capacities, levels, map(len, xs))
-    capacities = list(zip(*per_batch, strict=True))[-len(given) :]  # [levels][batches]
-    in_use = list(zip(*map(slots_in_use, levels), strict=True))[-len(given) :]
+    capacities = list(zip(*map(sizes_of, rs), strict=True))[-len(given) :]  # [levels][batches]
+    in_use = list(zip(*(slots_in_use(r.levels) for r in rs), strict=True))[-len(given) :]
     sizes = []
     for parts, counts, size in zip(capacities, in_use, given, strict=True):
         needed = None if None in counts else sum(counts)
@@ -69,14 +86,66 @@ def _sizes(xs: Sequence[Array], levels: Sequence[Levels], given: Sequence[Any]) 
     return tuple(sizes)
 
 
+def _join_sequences(batches: dict[str, Ragged[Any]], capacity: _Sizes) -> Ragged[Any]:
+    (name, first), rs = next(iter(batches.items())), list(batches.values())
+    levels = first.levels
+    for other_name, r in batches.items():
+        counts = len(levels[-1]) - 1, len(r.levels[-1]) - 1
+        if counts[0] != counts[1]:
+            raise ValueError(
+                f"axis={len(levels)} joins sequence i of each batch, but {name} has {counts[0]} "
+                f"sequences and {other_name} has {counts[1]}. To append batches use axis=0."
+            )
+        levels = tuple(level_checks.paired(levels, r.levels, name, other_name))
+    if isinstance(capacity, list | tuple):
+        *kept, capacity = checks.per_level(capacity, len(levels))
+        if any(new not in (None, old) for new, old in zip(kept, sizes_of(first)[1:], strict=False)):
+            raise ValueError(
+                f"axis={len(levels)} keeps the outer capacities, got {kept}. Use resize for those."
+            )
+    like = offsets_only(levels, len(first.flat_values))
+    return _interleave(like, rs, capacity=_capacities(rs, [capacity])[0])
+
+
+def _concatenate(*pairs: Any, axis: Any, capacity: _Sizes = None) -> Ragged[Any]:
+    """Each batch comes with its name."""
+    batches = {name: nest(*unpack(r, name)) for r, name in zip(pairs[::2], pairs[1::2], strict=True)}
+    (name, first), rs = next(iter(batches.items())), list(batches.values())
+    depth, axis = len(first.levels), checks.as_axis(axis, first.ndim, name)
+    if 0 < axis < depth:
+        raise ValueError(
+            f"axis counts in r.shape, which is {first.shape}. To join the innermost sequences pass "
+            f"axis={depth}, and to append the batches axis=0; got axis={axis}."
+        )
+    for other_name, r in batches.items():
+        extents = enumerate(zip(r.shape, first.shape, strict=False))
+        if r.ndim != first.ndim or any(a != b for i, (a, b) in extents if i not in (0, axis)):
+            raise ValueError(
+                f"{other_name} has {len(r.levels)} levels and trailing shape "
+                f"{r.flat_values.shape[1:]}, but {name} has {depth} and "
+                f"{first.flat_values.shape[1:]}. They must agree."
+            )
+    unpacking.check_common_dtype(batches)
+    if axis > depth:
+        if capacity is not None:
+            raise ValueError(f"axis={axis} joins features, and keeps the capacity. Use resize.")
+        return cast(Ragged[Any], slotwise.apply(lambda *xs: jnp.concatenate(xs, axis - depth), batches))
+    checks.check_size(sum(len(r.flat_values) for r in rs), "The sum of the capacities")
+    if axis:
+        return _join_sequences(batches, capacity)
+    capacities = _capacities(rs, checks.per_level(capacity, depth))
+    return _append(rs, counts=tuple(map(len, rs)), capacities=capacities)
+
+
 def concatenate(
-    rs: Sequence[Ragged[V]], *, axis: int, capacity: int | Sequence[int] | None = None
-) -> Ragged[V]:
+    rs: Sequence[Tree], *, axis: int, capacity: _Sizes | Mapping[Any, _Sizes] = None
+) -> Tree:
     """Joins batches. The result's dtype is the common one.
 
     Args:
-        rs: Batches of equal depth and trailing shape.
-        axis: 0 appends the batches. 1 joins sequence `i` of each, at the innermost level.
+        rs: Batches of equal depth and trailing shape, or pytrees of them with one structure.
+        axis: It counts in `r.shape`. 0 appends the batches. The innermost ragged axis, which is 1
+            unless they are nested, joins sequence `i` of each. A feature axis joins each slot's.
         capacity: The slots of the result; by default their sum. With a fixed one,
             appending can be a loop's carry. For nested input, one number for each level.
 
@@ -91,44 +160,6 @@ def concatenate(
         raise TypeError(f"rs must be a list of Ragged, got {checks.describe(rs)}.")
     if not rs:
         raise ValueError("rs must hold at least one Ragged, got none.")
-    if checks.as_int(axis, "axis") not in (0, 1):
-        raise ValueError(f"axis must be 0 (append the batches) or 1 (join sequences), got {axis}.")
-    xs, levels = zip(*(unpack(r, f"rs[{i}]") for i, r in enumerate(rs)), strict=True)
-    outer = levels[0][:-1]
-    for i, (x, other_levels) in enumerate(zip(xs, levels, strict=True)):
-        if (len(other_levels), x.shape[1:]) != (len(levels[0]), xs[0].shape[1:]):
-            raise ValueError(
-                f"rs[{i}] has {len(other_levels)} levels and trailing shape {x.shape[1:]}, but "
-                f"rs[0] has {len(levels[0])} and {xs[0].shape[1:]}. They must agree."
-            )
-        batches = len(levels[0][-1]) - 1, len(other_levels[-1]) - 1
-        if axis == 1 and batches[0] != batches[1]:
-            raise ValueError(
-                f"axis=1 joins sequence i of each batch, but rs[0] has {batches[0]} sequences and "
-                f"rs[{i}] has {batches[1]}. To append batches use axis=0."
-            )
-        if axis == 1 and outer:
-            outer = common_levels(
-                outer, other_levels[:-1], batches, f"The outer levels of rs[0] and rs[{i}]"
-            )
-    checks.check_size(sum(map(len, xs)), "The sum of the capacities")
-    xs = unpacking.in_common_dtype(xs, levels, [f"rs[{i}]" for i in range(len(xs))])
-    if axis == 0:
-        sizes = _sizes(xs, levels, checks.per_level(capacity, len(levels[0])))
-        is_padded = bucketing.applies(Rows(xs), Offsets(levels), Size(sizes))
-        counts = np.array(list(map(len, rs)), np.int32) if is_padded else None
-        return _append(
-            Rows(xs), Offsets(levels), counts, Size(sizes), trim_to=(sum(map(len, rs)), *sizes)
-        )
-    if isinstance(capacity, list | tuple):
-        *kept, capacity = checks.per_level(capacity, len(levels[0]))
-        if any(
-            size not in (None, len(inner) - 1)
-            for size, inner in zip(kept, levels[0][1:], strict=True)
-        ):
-            raise ValueError(
-                f"axis=1 keeps the outer capacities, got {kept}. Use resize for those."
-            )
-    (size,) = _sizes(xs, levels, [capacity])
-    sizes = sizes_of(levels[0], size)
-    return _interleave(Rows(xs), Offsets(levels), Offsets(outer), Size(size), trim_to=sizes)
+    others = ((r, f"rs[{i}]") for i, r in enumerate(rs[1:], 1))
+    join = functools.partial(_concatenate, axis=axis)
+    return unpacking.each_batch(join, rs[0], "rs[0]", *others, capacity=capacity)

@@ -1,9 +1,24 @@
 """Convolution along each sequence."""
 
-from typing import Any
+import functools
 
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._core import sliding
@@ -12,9 +27,14 @@ from jaxseq._kernels.convolution.convolve import convolve
 from jaxseq._kernels.convolution.sliding_window import Anchors, Window
 
 
-@sliding.per_window
+def _work(r: Ragged[Any], kernel: Array, **_: Any) -> float:
+    """The patches, and their products with the kernel."""
+    return len(kernel) * r.flat_values.size + len(r.flat_values) * kernel.size / 32
+
+
+@functools.partial(sliding.Sliding, cost=_work)
 def _conv1d(
-    x: Array, anchors: Anchors, kernel: Array, *, window: Window, groups: int, precision: Any
+    x: Array, anchors: Anchors, kernel: Array, window: Window, *, groups: int, precision: Any
 ) -> Array:
     dtype = dtypes.promote(x, kernel)
     x, kernel = (dtypes.widen(a.astype(dtype)) for a in (x, kernel))
@@ -66,7 +86,7 @@ def conv1d(
         >>> js.conv1d(r, jnp.ones((2, 1, 1)), stride=2, padding="causal").tolist()
         [[[1.0], [5.0]], [[4.0]]]
     """
-    values, levels = unpack(r, "r")
+    values, _ = unpack(r, "r")
     kernel, groups = coerce.as_array(kernel, "kernel"), checks.as_size(groups, "groups", minimum=1)
     if values.ndim != 2 or kernel.ndim != 3 or kernel.shape[1] * groups != values.shape[1]:
         raise ValueError(
@@ -76,4 +96,4 @@ def conv1d(
     if kernel.shape[2] % groups:
         raise ValueError(f"groups is {groups}, but must divide the kernel's F = {kernel.shape[2]}.")
     window = sliding.as_window(len(kernel), start, stride, dilation, padding)
-    return _conv1d(values, levels, kernel, window, groups=groups, precision=precision)
+    return _conv1d(r, kernel, window, groups=groups, precision=precision)

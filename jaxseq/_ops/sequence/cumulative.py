@@ -6,31 +6,53 @@ from typing import Any, cast
 import jax
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._base.indexing import pad_rows
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import row_count, where_rows
 from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.tracing.transforms import Tree
-from jaxseq._core import nesting, unpacking
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, tail
 from jaxseq._kernels.scan import segment_scan
 
 
-@nesting.per_slot
-def _cumsum(x: Array, offsets: Array, *, reverse: bool, exclusive: bool) -> Array:
-    if x.dtype == bool:
-        x = x.astype(dtypes.sum_dtype(x.dtype))
-    return segment_scan.cumsum(x, offsets, reverse, exclusive)
+@op(cost=2)
+def _cumsum(r: Ragged, *, axis: int, reverse: bool, exclusive: bool) -> PerSlot[Array]:
+    x = r.values.astype(dtypes.sum_dtype(r.dtype))
+    if not axis:
+        return segment_scan.cumsum(x, r.offsets, reverse, exclusive)
+    terms = dtypes.widen(offset_math.mask_tail(x, r.offsets))
+    if exclusive and x.shape[axis]:
+        step = -1 if reverse else 1
+        terms = jnp.moveaxis(pad_rows(jnp.moveaxis(terms, axis, 0), step, -step), 0, axis)
+    return lax.cumsum(terms, axis, reverse).astype(x.dtype)
 
 
-def cumsum(r: Ragged[V], *, reverse: bool = False, exclusive: bool = False) -> Ragged[V]:
-    """The running sum within each sequence. Shapes are kept.
-
-    As in `jnp.cumsum`, integers keep their dtype: cast narrow ones first if they could overflow.
+def cumsum(
+    r: Ragged[V], *, axis: int | Default = INNERMOST, reverse: bool = False, exclusive: bool = False
+) -> Ragged[V]:
+    """The running sum within each sequence. Shapes are kept, and the dtype is that of `sum`.
 
     Args:
         r: The batch.
+        axis: It counts in `r.shape`, and may be a feature axis instead.
         reverse: Sum from each sequence's end.
         exclusive: Leave each element out of its own sum.
 
@@ -38,14 +60,17 @@ def cumsum(r: Ragged[V], *, reverse: bool = False, exclusive: bool = False) -> R
         >>> js.cumsum(js.from_list([[1, 2, 3], [4, 5]]))
         Ragged([[1, 3, 6], [4, 9]], dtype=int32, capacity=5)
     """
-    return _cumsum(*unpack(r, "r"), reverse=bool(reverse), exclusive=bool(exclusive))
+    unpack(r, "r")
+    number = axes.of_values(axes.single(axis, r, "cumsum"), r, "r")
+    return _cumsum(r, axis=number, reverse=bool(reverse), exclusive=bool(exclusive))
 
 
-@nesting.per_slot
+@op(cost=lambda like, xs, combine, reverse: 8 * len(like.flat_values) * combine.trace.work)
 def _associative_scan(
-    xs: Any, offsets: Array, combine: callables.TracedFunction, *, reverse: bool
-) -> Any:
-    used = offset_math.in_use(offsets, row_count(xs))
+    like: Ragged, xs: PerSlot[PyTree], combine: Shared[callables.TracedFunction], *, reverse: bool
+) -> PerSlot[PyTree]:
+    offsets = like.offsets
+    used = offset_math.in_use(offsets, like.capacity)
     # The derivative of a maximum compares its result with the inputs.
     filled = jax.tree.map(lambda x: tail.fill_tail(dtypes.widen(materialize(x)), used), xs)
     combine = tail.freeze_if_unused(combine, used)
@@ -54,7 +79,9 @@ def _associative_scan(
 
 
 def _widened_row(array_type: Any) -> Any:
-    return callables.row_type(array_type).update(dtype=dtypes.accumulator(array_type.dtype))
+    return callables.row_type(array_type).update(
+        dtype=dtypes.accumulator(array_type.dtype), weak_type=False
+    )
 
 
 def associative_scan(fn: Callable[[Any, Any], Any], elems: Tree, *, reverse: bool = False) -> Tree:
@@ -90,4 +117,4 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Tree, *, reverse: boo
 
     combine, (xs, _) = callables.trace_loop(on_rows, (xs, xs), levels, retype=_widened_row)
     hazards.refuse_constant_draws(combine, "fn", "pair", "Draw outside, and put that in elems.")
-    return cast(Tree, _associative_scan(xs, levels, combine, reverse=bool(reverse)))
+    return _associative_scan(offsets_only(levels, row_count(xs)), xs, combine, reverse=bool(reverse))

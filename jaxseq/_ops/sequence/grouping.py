@@ -1,6 +1,6 @@
 """Splitting flat values into sequences: by lengths, by sorted ids or by keys."""
 
-import numbers
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
@@ -10,14 +10,27 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.host_arrays import leaf_types
 from jaxseq._base.indexing import any_true, in_range, put_rows, where_rows
 from jaxseq._base.tracing.transforms import PyTree, jit
-from jaxseq._core import bucketing
-from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
-from jaxseq._core.ragged import Ragged, V, as_values, nest_result, unpack
+from jaxseq._core.ragged import Ragged, V, as_values, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
@@ -32,28 +45,40 @@ _offsets_from_lengths = jit("capacity")(validity.from_lengths)
 @overload
 def from_lengths(values: Ragged[V], lengths: Values) -> Ragged[Ragged[V]]: ...
 @overload
-def from_lengths(values: Values, lengths: Values) -> Ragged: ...
-def from_lengths(values: Values | Ragged[Any], lengths: Values) -> Ragged[Any]:
+def from_lengths(values: ArrayLike | list[Any], lengths: Values) -> Ragged: ...
+@overload
+def from_lengths(values: PyTree, lengths: Values) -> PyTree: ...
+def from_lengths(values: PyTree, lengths: Values) -> PyTree:
     """Splits `values` into sequences of the given lengths. What is left over is the tail.
 
     Args:
-        values: `[N, ...]`, or a `Ragged` of N sequences to nest.
+        values: `[N, ...]`, a `Ragged` of N sequences to nest, or a tuple, dict or other pytree of
+            those. A list of rows is one array.
         lengths: `[B]`, adding up to at most N.
 
     Example:
         >>> js.from_lengths(jnp.arange(5), [2, 0, 1])
         Ragged([[0, 1], [], [2]], dtype=int32, capacity=5)
     """
-    slots, counts = as_values(values), coerce.as_counts(lengths, "lengths")
+    counts = coerce.as_counts(lengths, "lengths")
     host = checks.concrete(counts)
-    if host is None:
-        return Ragged.unchecked(slots, _offsets_from_lengths(counts, len(slots)))
-    offsets = np.concatenate([[0], host.cumsum(dtype=np.int64)])
-    if offsets[-1] > len(slots):
-        raise ValueError(
-            f"lengths add up to {offsets[-1]}, past the capacity: values has {len(slots)} slots."
-        )
-    return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
+    sums = None if host is None else np.concatenate([[0], host.cumsum(dtype=np.int64)])
+
+    @functools.cache  # The same offsets, which ops then need not compare.
+    def offsets_for(capacity: int) -> Array:
+        if sums is None:
+            return _offsets_from_lengths(counts, capacity)
+        return coerce.on_device(sums.astype(np.int32), like=counts)
+
+    def split(x: Any, name: str) -> Ragged[Any]:
+        slots = as_values(x)
+        if sums is not None and sums[-1] > len(slots):
+            raise ValueError(
+                f"lengths add up to {sums[-1]}, past the capacity: {name} has {len(slots)} slots."
+            )
+        return Ragged.unchecked(slots, offsets_for(len(slots)))
+
+    return unpacking.each_array(split, values, "values")
 
 
 def _check_ids(
@@ -121,33 +146,21 @@ def from_segment_ids(
     return Ragged.unchecked(slots, coerce.on_device(offsets.astype(np.int32)))
 
 
-@bucketing.jit("batch", "drop")
+@op(cost=8, sizes=lambda xs, keys, batch, drop: [(batch, *sizes_of(x)) for x in xs], moves=True)
 def _group_by(
-    leaves: list[tuple[Array, Levels]], keys: Array, batch: int, drop: bool
-) -> list[Ragged[Any]]:
+    xs: Rows[list[Any]], keys: Indices[Array], *, batch: Size[int], drop: bool
+) -> Rows[list[Ragged]]:
     keys = materialize(keys)
     offsets = _offsets_from_ids(keys, batch, False, drop)
     sorted_keys, order = sort_with_indices(where_rows(keys >= 0, keys, batch))
     order = where_rows(sorted_keys < batch, order, -1)
 
-    def move(x: Array, levels: Levels) -> Ragged[Any]:
-        if levels:
-            sizes = offset_math.capacities(levels, len(x))
-            x, levels = ranges.take(x, levels, order, sizes, repeats=1)
-        else:
-            x = gather(x, order, repeats=1)
-        return nest_result(x, (offsets, *levels))
+    def move(x: Any) -> Any:
+        if not is_batch(x):
+            return gather(x, order, repeats=1)
+        return nest(*ranges.take(x.flat_values, x.levels, order, sizes_of(x)[1:], repeats=1))
 
-    return [move(*leaf) for leaf in leaves]
-
-
-def _is_leaf(x: Any) -> bool:
-    """A list or tuple of numbers, however nested, is one array."""
-    if type(x) in (list, tuple):
-        return all(
-            issubclass(kind, numbers.Number | np.generic) for kind in leaf_types(x, "values")
-        )
-    return isinstance(x, Ragged)
+    return [Ragged.unchecked(move(x), offsets) for x in xs]
 
 
 @overload
@@ -183,20 +196,18 @@ def group_by(values: PyTree, keys: Values, num_sequences: int, *, drop: bool = F
     def is_row(x: Any) -> bool:
         return hasattr(x, "shape") and x.shape[:1] != (len(ids),)
 
-    given, structure = jax.tree.flatten(values, _is_leaf)
+    given, structure = jax.tree.flatten(values, unpacking.is_array_or_batch)
     if type(values) in (list, tuple) and len(given) == len(ids) and any(map(is_row, given)):
         raise ValueError(
             f"values is a {type(values).__name__} of {len(ids)} arrays, and so a pytree of "
             f"[N, ...] arrays, but not all have {len(ids)} rows. To group the arrays themselves, "
             "pass np.stack(values)."
         )
-    leaves: list[tuple[Array, Levels]] = []
+    leaves = []
     for leaf in given or [values]:
         slots, ids, batch = _check_ids(leaf, ids, "keys", num_sequences, drop)
-        leaves.append(unpack(slots, "values") if isinstance(slots, Ragged) else (slots, ()))
-    marked = [(Rows(x), Offsets(levels)) for x, levels in leaves]
-    sizes = [(batch, *sizes_of(levels, len(x))) for x, levels in leaves]
+        leaves.append(slots)
     if (host := checks.concrete(ids)) is not None:  # Checked above, against the true B.
         ids, drop = coerce.as_indices(np.where(host < batch, host, -1), "keys"), True
-    groups = _group_by(marked, Rows(ids, fill=-1), Size(batch), bool(drop), trim_to=sizes)
-    return jax.tree.unflatten(structure, groups)
+    groups: list[Ragged[Any]] = _group_by(leaves, ids, batch=batch, drop=bool(drop))
+    return jax.tree.unflatten(structure, groups) if given else groups[0]

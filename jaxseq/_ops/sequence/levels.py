@@ -6,40 +6,75 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows
-from jaxseq._core import bucketing
-from jaxseq._core.bucketing import Offsets, Rows, Size, sizes_of
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.levels import as_mask
-from jaxseq._core.ragged import Ragged, V, nest, nest_result, unpack
+from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 
 
-@bucketing.jit("level", "capacity")
-def _split(x: Array, levels: Levels, starts: Array, level: int, capacity: int) -> Ragged[Any]:
+def _split_sizes(r: Ragged[Any], _: Array, *, level: int, capacity: int) -> tuple[int, ...]:
+    return (*sizes_of(r)[: level + 1], capacity, *sizes_of(r)[level + 1 :])
+
+
+@op(cost=2, sizes=_split_sizes, moves=True)
+def _split(r: Rows[Ragged], starts: Rows[Array], *, level: int, capacity: Size[int]) -> Rows[Ragged]:
+    levels = r.levels
     offsets, slots = offset_math.innermost(levels[: level + 1]), len(starts)
     is_start = materialize(starts) | (offset_math.start_flags(offsets, slots, False) > 0)
     firsts, outer = ranges.compact(is_start, offsets, capacity + 1)
     inner = jnp.where(firsts < 0, offsets[-1], firsts)
     outer = validity.inherit(outer, capacity, levels[level], slots)
-    x = validity.mark_slots(offset_math.mask_tail(x, offset_math.innermost(levels)), levels)
+    x = offset_math.mask_tail(r.flat_values, offset_math.innermost(levels))
     return nest(x, (*levels[:level], outer, inner, *levels[level + 1 :]))
 
 
+def _checked_split(r: Any, name: str, starts: Any, capacity: int | None = None) -> Ragged[Any]:
+    values, own_levels = unpack(r, name)
+    flags, levels, level = unpacking.as_mask(starts, "starts", len(values), own_levels, name)
+    host, lengths = host_values(flags, levels[: level + 1]), host_lengths(levels[: level + 1])
+    needed = None
+    if capacity is not None and host is not None and lengths is not None:
+        firsts = (lengths.cumsum() - lengths)[lengths > 0]
+        needed = int(np.count_nonzero(host) + np.count_nonzero(~host[firsts]))
+    size = checks.resolve_size(
+        needed, len(flags) if capacity is None else capacity, "capacity", "subsequences"
+    )
+    return _split(nest(values, levels), flags, level=level, capacity=size)
+
+
+@overload
 def split(
     r: Ragged[V], starts: Values | Ragged[Any], *, capacity: int | None = None
-) -> Ragged[Ragged[V]]:
+) -> Ragged[Ragged[V]]: ...
+@overload
+def split(r: PyTree, starts: Values | Ragged[Any], *, capacity: int | None = None) -> PyTree: ...
+def split(r: PyTree, starts: Values | Ragged[Any], *, capacity: int | None = None) -> PyTree:
     """Splits each sequence into subsequences, which makes the batch one level deeper.
 
     One begins at each sequence's first slot and wherever `starts` is true, so none is empty.
 
     Args:
-        r: The batch.
+        r: A batch, or a pytree of them.
         starts: One bool for each slot: a `Ragged` with the same offsets, or `[N]`. A `Ragged` that
             is less deep than `r` groups whole inner sequences.
         capacity: The most subsequences in all; N by default.
@@ -49,27 +84,12 @@ def split(
         >>> js.split(js.from_list([[1, 2, 3], [4, 5, 6]]), word != js.shift(word))
         Ragged([[[1, 2], [3]], [[4], [5, 6]]], dtype=int32, capacity=(6, 6))
     """
-    values, own_levels = unpack(r, "r")
-    is_batch = isinstance(starts, Ragged)
-    mask = unpack(starts, "starts") if is_batch else (coerce.as_array(starts, "starts"), own_levels)
-    flags, levels, level = as_mask(len(values), own_levels, *mask, "r", "starts")
-    host, lengths = host_values(flags, levels[: level + 1]), host_lengths(levels[: level + 1])
-    needed = None
-    if capacity is not None and host is not None and lengths is not None:
-        firsts = (lengths.cumsum() - lengths)[lengths > 0]
-        needed = int(np.count_nonzero(host) + np.count_nonzero(~host[firsts]))
-    size = checks.resolve_size(
-        needed, len(flags) if capacity is None else capacity, "capacity", "subsequences"
-    )
-    sizes = list(sizes_of(levels, len(values)))
-    sizes.insert(level + 1, size)
-    return _split(
-        Rows(values), Offsets(levels), Rows(flags), level, Size(size), trim_to=tuple(sizes)
-    )
+    return unpacking.each_batch(_checked_split, r, "r", starts=starts, capacity=capacity)
 
 
-@bucketing.jit()
-def _flatten(x: Array, levels: Levels) -> Ragged[Any]:
+@op(cost=1, sizes=lambda r: (len(r), *sizes_of(r)[2:]), moves=True)
+def _flatten(r: Rows[Ragged]) -> Rows[Ragged]:
+    x, levels = r.flat_values, r.levels
     outer, inner, *rest = levels
     pieces, capacity = offset_math.capacities(levels, len(x))[:2]
     bad_batch = ~(validity.is_valid(outer, pieces) & validity.is_valid(inner, capacity))
@@ -78,20 +98,29 @@ def _flatten(x: Array, levels: Levels) -> Ragged[Any]:
         take_rows(inner, outer), capacity, bad_sequences, bad_batch=bad_batch
     )
     x = offset_math.mask_tail(x, offset_math.innermost(levels))
-    return nest_result(x, (offsets, *rest))
+    return nest(x, (offsets, *rest))
 
 
-def flatten(r: Ragged[Ragged[V]]) -> Ragged[V]:
+def _checked_flatten(r: Any, name: str) -> Ragged[Any]:
+    if len(unpack(r, name)[1]) < 2:
+        raise ValueError(
+            f"flatten merges two levels, but {name} has one. Its flat array is {name}.values, with "
+            "the tail."
+        )
+    return _flatten(r)
+
+
+@overload
+def flatten(r: Ragged[Ragged[V]]) -> Ragged[V]: ...
+@overload
+def flatten(r: PyTree) -> PyTree: ...
+def flatten(r: PyTree) -> PyTree:
     """Merges the two outermost levels, so that B stays: the inverse of `split`.
+
+    `r` is a nested batch, or a pytree of them.
 
     Example:
         >>> js.flatten(js.from_list([[[1, 2], [3]], [], [[4]]], levels=2))
         Ragged([[1, 2, 3], [], [4]], dtype=int32, capacity=4)
     """
-    values, levels = unpack(r, "r")
-    if len(levels) < 2:
-        raise ValueError(
-            "flatten merges two levels, but r has one. Its flat array is r.values, with the tail."
-        )
-    batch, _, *capacities = sizes_of(levels, len(values))
-    return _flatten(Rows(values), Offsets(levels), trim_to=(batch, *capacities))
+    return unpacking.each_batch(_checked_flatten, r, "r")

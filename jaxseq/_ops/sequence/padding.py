@@ -5,43 +5,63 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jax.typing import ArrayLike
+import functools
+from typing import TypedDict, Unpack
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import from_blocks, in_range, iota, row_size, where_rows
-from jaxseq._core import bucketing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows, Size
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, nest_result
+from jaxseq._core.ragged import Ragged
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
 
 
-def _as_width(width: int, others: int) -> Size | int:
-    """Marks a padded length for bucketing, unless the result would then be large."""
-    return Size(width) if 16 * width * others <= bucketing.MAX_ELEMENTS else width
-
-
-def _as_padded(x: Values) -> Array:
+def _as_padded(x: Values, name: str) -> Array:
     if isinstance(x, jax.Array | np.ndarray) and x.ndim > 1:
         checks.check_size(x.shape[0] * x.shape[1], "B * T")
-    return coerce.as_array(x, "x")
+    return coerce.as_array(x, name)
 
 
-@bucketing.jit("capacity")
-def _from_padded(x: Array, lengths: Array, capacity: int) -> Ragged:
+_unpadding = op(cost=2, sizes=lambda x, _, capacity: (len(x), capacity), moves=True)
+
+
+@_unpadding
+def _from_padded(x: Padded[Array], lengths: Rows[Array], *, capacity: Size[int]) -> Rows[Ragged]:
     batch, width = x.shape[:2]
-    prefixes = iota(batch) * width, jnp.where(lengths > width, -1, lengths)
-    values, offsets = ranges.pack(from_blocks(x), prefixes, capacity)
-    return nest_result(values, [offsets])
+    prefixes = ranges.Ranges(iota(batch) * width, jnp.where(lengths > width, -1, lengths))
+    return Ragged.unchecked(*ranges.pack(from_blocks(x), prefixes, capacity))
 
 
-def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> Ragged:
+@overload
+def from_padded(
+    x: ArrayLike | list[Any], lengths: Values, *, capacity: int | None = None
+) -> Ragged: ...
+@overload
+def from_padded(x: PyTree, lengths: Values, *, capacity: int | None = None) -> PyTree: ...
+def from_padded(x: PyTree, lengths: Values, *, capacity: int | None = None) -> PyTree:
     """Unpads a `[B, T, ...]` array, keeping the first `lengths[i]` steps of row `i`.
 
     Args:
-        x: `[B, T, ...]`. The padding may hold anything.
+        x: `[B, T, ...]`, or a tuple, dict or other pytree of those. The padding may hold anything.
         lengths: `[B]`, each at most T.
         capacity: The slots of the result; `B * T` by default.
 
@@ -49,24 +69,27 @@ def from_padded(x: Values, lengths: Values, *, capacity: int | None = None) -> R
         >>> js.from_padded(jnp.array([[1, 2, 0], [3, 0, 0]]), [2, 1])
         Ragged([[1, 2], [3]], dtype=int32, capacity=6)
     """
-    x, counts = _as_padded(x), coerce.as_counts(lengths, "lengths")
-    if x.ndim < 2 or len(x) != len(counts):
-        raise ValueError(
-            f"x must be [B, T, ...] with a row for each of the {len(counts)} lengths, "
-            f"got shape {x.shape}."
-        )
+    counts = coerce.as_counts(lengths, "lengths")
     host = checks.concrete(counts)
-    if host is not None and host.max(initial=0) > x.shape[1]:
-        raise ValueError(f"lengths holds {host.max()}, but x has only {x.shape[1]} steps.")
     needed = None if host is None else int(host.sum(dtype=np.int64))
-    size = checks.resolve_size(
-        needed, len(x) * x.shape[1] if capacity is None else capacity, "capacity"
-    )
-    return _from_padded(Rows(x, axes=2), Rows(counts), Size(size), trim_to=(len(x), size))
+
+    def unpad(x: Any, name: str, capacity: int | None = None) -> Ragged:
+        x = _as_padded(x, name)
+        if x.ndim < 2 or len(x) != len(counts):
+            raise ValueError(
+                f"{name} must be [B, T, ...] with a row for each of the {len(counts)} lengths, "
+                f"got shape {x.shape}."
+            )
+        if host is not None and host.max(initial=0) > x.shape[1]:
+            raise ValueError(f"lengths holds {host.max()}, but {name} has only {x.shape[1]} steps.")
+        size = len(x) * x.shape[1] if capacity is None else capacity
+        return _from_padded(x, counts, capacity=checks.resolve_size(needed, size, "capacity"))
+
+    return unpacking.each_array(unpad, x, "x", len(counts), capacity=capacity)
 
 
-@bucketing.jit("capacity")
-def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
+@_unpadding
+def _from_mask(x: Padded[Array], mask: Padded[Array], *, capacity: Size[int]) -> Rows[Ragged]:
     batch, width = mask.shape
     mask = materialize(mask)
     keep = mask.astype(bool)
@@ -74,14 +97,18 @@ def _from_mask(x: Array, mask: Array, capacity: int) -> Ragged:
     if mask.dtype != bool:
         not_binary = (mask != keep.astype(mask.dtype)).astype(np.float32).sum(1)
         offsets = validity.invalidate(offsets, capacity, not_binary > 0)
-    return nest_result(gather(from_blocks(x), source, repeats=1), [offsets])
+    return Ragged.unchecked(gather(from_blocks(x), source, repeats=1), offsets)
 
 
-def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged:
+@overload
+def from_mask(x: ArrayLike | list[Any], mask: Values, *, capacity: int | None = None) -> Ragged: ...
+@overload
+def from_mask(x: PyTree, mask: Values, *, capacity: int | None = None) -> PyTree: ...
+def from_mask(x: PyTree, mask: Values, *, capacity: int | None = None) -> PyTree:
     """Unpads a `[B, T, ...]` array by a mask, so padding may be on either side, or inside.
 
     Args:
-        x: `[B, T, ...]`. The padding may hold anything.
+        x: `[B, T, ...]`, or a tuple, dict or other pytree of those. The padding may hold anything.
         mask: `[B, T]`: true or 1 for a real step, and false or 0 for padding.
         capacity: The slots of the result; `B * T` by default.
 
@@ -89,25 +116,40 @@ def from_mask(x: Values, mask: Values, *, capacity: int | None = None) -> Ragged
         >>> js.from_mask(jnp.array([[0, 1, 2], [3, 0, 4]]), [[0, 1, 1], [1, 0, 1]])
         Ragged([[1, 2], [3, 4]], dtype=int32, capacity=6)
     """
-    x, mask = _as_padded(x), coerce.as_array(mask, "mask")
-    if mask.ndim != 2 or x.shape[:2] != mask.shape:
-        raise ValueError(f"x must be [B, T, ...] and mask [B, T], got {x.shape} and {mask.shape}.")
-    host = checks.concrete(mask)
+    flags = coerce.as_array(mask, "mask")
+    host = checks.concrete(flags)
     if host is not None and len(not_binary := host[(host != 0) & (host != 1)]):
         raise ValueError(
             f"mask must hold only 0 and 1, got {not_binary[0]}. Compare it, as in mask != 0."
         )
     needed = None if host is None else int(np.count_nonzero(host))
-    size = checks.resolve_size(needed, mask.size if capacity is None else capacity, "capacity")
-    return _from_mask(Rows(x, axes=2), Rows(mask, axes=2), Size(size), trim_to=(len(x), size))
+
+    def unpad(x: Any, name: str, capacity: int | None = None) -> Ragged:
+        x = _as_padded(x, name)
+        if flags.ndim != 2 or x.shape[:2] != flags.shape:
+            raise ValueError(
+                f"{name} must be [B, T, ...] and mask [B, T], got {x.shape} and {flags.shape}."
+            )
+        size = flags.size if capacity is None else capacity
+        return _from_mask(x, flags, capacity=checks.resolve_size(needed, size, "capacity"))
+
+    return unpacking.each_array(unpad, x, "x", len(flags) if flags.ndim else 0, capacity=capacity)
 
 
-@bucketing.jit("length", "truncate", "left")
+@op(cost=1, sizes=lambda r, fill, length, **_: (len(r), length), moves=True)
 def _to_padded(
-    x: Array, offsets: Array, fill: Array, length: int, truncate: bool, left: bool
-) -> Array:
+    r: Ragged,
+    fill: Shared[Array],
+    *,
+    length: Count[int],
+    width: Size[int],
+    truncate: bool,
+    left: bool,
+) -> Rows[Array]:
+    """`width` is `length`, or its bucket."""
+    x, offsets = r.values, r.offsets
     starts, lengths = ranges.from_offsets(offsets)
-    positions = iota(length)[None] - (jnp.maximum(length - lengths, 0)[:, None] if left else 0)
+    positions = iota(width)[None] - (jnp.maximum(length - lengths, 0)[:, None] if left else 0)
     fits = validity.is_readable(offsets, len(x)) & (truncate | (lengths <= length))
     real = in_range(positions, where_rows(fits, lengths)[:, None])
     slots = jnp.where(real, starts[:, None] + positions, -1)
@@ -117,29 +159,10 @@ def _to_padded(
     return where_rows(in_range(slots, len(x)), gather(x, slots, repeats=1), fill)
 
 
-def to_padded(
-    r: Ragged,
-    length: int | None = None,
-    *,
-    fill: Values = 0,
-    truncate: bool = False,
-    side: str = "right",
+def _checked_to_padded(
+    r: Any, name: str, length: Any = None, fill: Any = 0, *, truncate: bool, left: bool
 ) -> Array:
-    """Pads each sequence, `[N, ...]` to `[B, length, ...]`.
-
-    Args:
-        r: A batch that is not nested.
-        length: Defaults to the longest sequence, which needs concrete offsets.
-        fill: The padding: a scalar or one row.
-        truncate: Truncate longer sequences. Otherwise they are an error or, when traced, a
-            row of NaN, or of the lowest integer.
-        side: `"left"` pads in front. To truncate there too, pass `r[:, -length:]`.
-
-    Example:
-        >>> js.to_padded(js.from_list([[1, 2], [], [3]]), fill=-1).tolist()
-        [[1, 2], [-1, -1], [3, -1]]
-    """
-    values, offsets = unpacking.unpack_flat(r, "r", "to_padded")
+    values, offsets = unpacking.unpack_flat(r, name, "to_padded")
     lengths = host_lengths([offsets])
     longest = None if lengths is None else int(lengths.max(initial=0))
     width = checks.resolve_size(longest if length is None else None, length, "length")
@@ -150,16 +173,49 @@ def to_padded(
         )
     checks.check_size(len(r) * width, "B * length")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
+    return _to_padded(r, fill, length=width, width=width, truncate=truncate, left=left)
+
+
+class _Options(TypedDict, total=False):
+    fill: Values | Mapping[Any, Values]
+    truncate: bool
+    side: str
+
+
+@overload
+def to_padded(r: Ragged, length: int | None = None, **options: Unpack[_Options]) -> Array: ...
+@overload
+def to_padded(r: PyTree, length: Any = None, **options: Unpack[_Options]) -> PyTree: ...
+def to_padded(
+    r: PyTree,
+    length: int | Mapping[Any, int] | None = None,
+    *,
+    fill: Values | Mapping[Any, Values] = 0,
+    truncate: bool = False,
+    side: str = "right",
+) -> PyTree:
+    """Pads each sequence, `[N, ...]` to `[B, length, ...]`.
+
+    Args:
+        r: A batch that is not nested, or a pytree of them. For a dict, `length` and `fill` may be
+            dicts too.
+        length: Defaults to the longest sequence, which needs concrete offsets.
+        fill: The padding: a scalar or one row.
+        truncate: Truncate longer sequences. Otherwise they are an error or, when traced, a
+            row of NaN, or of the lowest integer.
+        side: `"left"` pads in front. To truncate there too, pass `r[:, -length:]`.
+
+    Example:
+        >>> js.to_padded(js.from_list([[1, 2], [], [3]]), fill=-1).tolist()
+        [[1, 2], [-1, -1], [3, -1]]
+    """
     left = checks.as_choice(side, "side", ["left", "right"]) == "left"
-    steps = width if truncate else _as_width(width, len(r) * row_size(values))
-    sizes = len(r), -width if left else width
-    return _to_padded(
-        Rows(values), Offsets(offsets), fill, steps, bool(truncate), left, trim_to=sizes
-    )
+    pad = functools.partial(_checked_to_padded, truncate=bool(truncate), left=left)
+    return unpacking.each_batch(pad, r, "r", length=length, fill=fill)
 
 
-@bucketing.jit("length")
-def _sequence_mask(lengths: Array, length: int) -> Array:
+@op(cost=1, sizes=lambda lengths, length: (*lengths.shape, length))
+def _sequence_mask(lengths: Rows[Array], *, length: Size[int]) -> Rows[Array]:
     return (
         lax.broadcasted_iota(jnp.int32, (*lengths.shape, length), lengths.ndim) < lengths[..., None]
     )
@@ -180,5 +236,4 @@ def sequence_mask(lengths: Values, length: int | None = None) -> Array:
     host = checks.concrete(counts) if length is None else None
     longest = None if host is None else int(host.max(initial=0))
     width = checks.resolve_size(longest, length, "length")
-    rows = Rows(counts, axes=counts.ndim)
-    return _sequence_mask(rows, _as_width(width, counts.size), trim_to=(*counts.shape, width))
+    return _sequence_mask(counts, length=width)

@@ -7,13 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.segment.segment_reduce import count
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import from_blocks, in_range, unsqueeze_to, where_rows
-from jaxseq._core import bucketing, local_indices, nesting, unpacking
-from jaxseq._core.bucketing import Offsets, Rows, sizes_of
+from jaxseq._core import local_indices, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, V, nest_result, unpack, unpack_together
+from jaxseq._core.ragged import Ragged, V, unpack, unpack_together
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
@@ -31,17 +46,16 @@ def _read(x: Array, source: Array, fill: Array | None, repeats: int | None) -> A
     return where_rows(source >= 0, gather_scatter.gather(x, source, fill, repeats=repeats))
 
 
-@bucketing.jit()
-def _take_along(
-    x: Array, levels: Levels, index: Array, index_levels: Levels, fill: Array | None
-) -> Ragged[Any]:
-    source = local_indices.to_slots(index, index_levels, levels, len(x))
-    result_levels = local_indices.inherit(index_levels, len(index), levels, len(x))
-    return nest_result(_read(x, source, fill, None), result_levels)
+@op(cost=2, moves=True)
+def _take_along(positions: Ragged, r: Ragged, fill: Shared[Array | None]) -> PerSlot[Array]:
+    return _read(r.values, local_indices.to_slots(positions, r), fill, None)
 
 
-@nesting.per_sequence
-def _take_one(x: Array, offsets: Array, index: Array, fill: Array | None) -> Array:
+@op(cost=1, moves=True)
+def _take_one(
+    r: Ragged, index: PerSequence[Array], fill: Shared[Array | None]
+) -> PerSequence[Array]:
+    x, offsets = r.values, r.offsets
     starts, lengths = (unsqueeze_to(part, index.ndim) for part in ranges.from_offsets(offsets))
     source = jnp.where(in_range(index, lengths), starts + index, len(x))
     if fill is None:
@@ -71,7 +85,7 @@ def _take_one_per_sequence(values: Array, levels: Levels, positions: Any, fill: 
         host = host[: len(lengths)]
         (sequences,) = np.nonzero((lengths > 0) | (host != -1).any(tuple(range(1, host.ndim))))
         local_indices.check_positions(host[sequences], sequences, lengths, "positions", _FIX)
-    return _take_one(values, levels, Rows(index), fill)
+    return _take_one(nest(values, levels), index, fill)
 
 
 @overload
@@ -110,21 +124,20 @@ def take_along(
     fill = None if fill is None else coerce.as_fill(fill, values.dtype, "fill")
     if not isinstance(positions, Ragged) or len(positions.levels) == len(levels) - 1:
         return cast(Array, _take_one_per_sequence(values, levels, positions, fill))
-    index, index_levels = local_indices.unpack_index(positions, "positions", levels, "r")
-    _check_trailing(index, values)
-    if fill is None:
-        local_indices.check_range(index, index_levels, levels, "positions", _FIX)
-    batches = Rows(values), Offsets(levels), Rows(index), Offsets(index_levels)
-    return _take_along(*batches, fill, trim_to=sizes_of(index_levels, len(index)))
+    fix = _FIX if fill is None else None
+    index = local_indices.as_index(positions, "positions", levels, "r", fix)
+    _check_trailing(index.flat_values, values)
+    return _take_along(index, r, fill)
 
 
-@bucketing.jit()
-def _scatter_add(x: Array, ids: Array, updates: Array, offsets: Array) -> Array:
-    width = x.shape[1]
-    is_kept = offset_math.in_use(offsets, len(ids)) & in_range(ids, width)
-    target = jnp.where(is_kept, offset_math.segment_ids(offsets, len(ids)) * width + ids, -1)
-    result = gather_scatter.scatter_add(from_blocks(x), target, updates)
-    return validity.mark_unreadable(result.reshape(x.shape), offsets, len(ids))
+@op(cost=2)
+def _scatter_add(ids: Ragged, updates: PerSlot[Array], x: PerSequence[Array]) -> PerSequence[Array]:
+    width, offsets = x.shape[1], ids.offsets
+    used, is_inside = offset_math.in_use(offsets, ids.capacity), in_range(ids.values, width)
+    slots = offset_math.segment_ids(offsets, ids.capacity) * width + ids.values
+    result = gather_scatter.scatter_add(from_blocks(x), jnp.where(used & is_inside, slots, -1), updates)
+    is_whole = count(~is_inside, offsets) == 0
+    return where_rows(is_whole, result.reshape(x.shape), dtypes.missing(x.dtype))
 
 
 def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
@@ -132,7 +145,7 @@ def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
 
     Args:
         x: `[B, W, ...]`.
-        ids: Integers `[N]` in `[0, W)`, not nested. A traced id out of range is dropped.
+        ids: Integers `[N]` in `[0, W)`, not nested. A traced id out of range makes its row NaN.
         updates: `[N, ...]` in the dtype of `x`, with the offsets of `ids`.
 
     Example:
@@ -153,4 +166,4 @@ def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
     checks.check_size(x.shape[0] * x.shape[1], "B * W")
     if (host := host_values(index, levels)) is not None:
         checks.check_range(host, x.shape[1], "ids", f"x has {x.shape[1]} columns.")
-    return _scatter_add(Rows(x), Rows(index), Rows(rows), Offsets(levels[0]), trim_to=(len(x),))
+    return _scatter_add(nest(index, levels), rows, x)

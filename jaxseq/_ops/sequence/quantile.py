@@ -7,10 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes, host_arrays
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows, unsqueeze_to, vmap_features, where_rows
-from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
@@ -60,9 +74,9 @@ def _lerp(low: Array, high: Array, fraction: Array) -> Array:
     return jnp.where(is_bounded, lerp, weighted)
 
 
-@nesting.per_sequence
-def _quantile(x: Array, offsets: Array, q: Any, empty: Array) -> Array:
-    x = materialize(x)
+@op(cost=8)
+def _quantile(r: Ragged, q: Shared[Any], empty: Shared[Array]) -> PerSequence[Array]:
+    x, offsets = materialize(r.values), r.offsets
     starts, lengths = (offsets[:-1], offset_math.lengths(offsets))
     dtype, last = dtypes.accumulator(empty.dtype), jnp.maximum(lengths - 1, 0)
     whole, rest = q if isinstance(q, tuple) else _fixed_point(dtypes.as_float(q))
@@ -79,12 +93,17 @@ def _quantile(x: Array, offsets: Array, q: Any, empty: Array) -> Array:
     return offset_math.fill_empty(result.astype(empty.dtype), offsets, empty)
 
 
-def quantile(r: Ragged[V], q: Values, *, empty: Values = 0) -> V:
+@overload
+def quantile(r: Ragged[V], q: Values, *, empty: Values = 0) -> V: ...
+@overload
+def quantile(r: Ragged[V], q: Values, *, axis: Axes, empty: Values = 0) -> V | Ragged[V] | Array: ...
+def quantile(r: Ragged[V], q: Values, *, axis: Axes | Default = INNERMOST, empty: Values = 0) -> Any:
     """The `q`-th quantile of each sequence and feature, with linear interpolation as in NumPy.
 
     Args:
         r: Values `[N, ...]`. A NaN makes its sequence's result NaN.
         q: A scalar from 0 to 1. For several, use `jax.vmap`.
+        axis: What to reduce instead of each sequence, as for `sum`.
         empty: The result for an empty sequence: a scalar or one row.
 
     Returns:
@@ -94,7 +113,7 @@ def quantile(r: Ragged[V], q: Values, *, empty: Values = 0) -> V:
         >>> js.quantile(js.from_list([[4, 0, 2], [], [7]]), 0.75)
         Array([3., 0., 7.], dtype=float32)
     """
-    values, levels = unpack_real(r)
+    values, reduced = unpack_real(r)[0], axes.parse(axis, r)
     dtype = dtypes.mean_dtype(values.dtype)
     fraction: Any = q if isinstance(q, jax.core.Tracer) else host_arrays.as_numpy(q, "q")
     checks.check_real(fraction.dtype, "q")
@@ -106,15 +125,18 @@ def quantile(r: Ragged[V], q: Values, *, empty: Values = 0) -> V:
         raise ValueError(f"q must lie between 0 and 1, got {host}. Divide a percentile by 100.")
     if isinstance(fraction, np.ndarray):
         fraction = _fixed_point(fraction.astype(np.float64))
-    fill = coerce.as_fill(empty, dtype, "empty", values.shape[1:])
-    return cast(V, _quantile(values, levels, fraction, fill))
+    return axes.reduce(_quantile, r, reduced, fraction, axes.as_empty(empty, dtype, r, reduced))
 
 
-def median(r: Ragged[V], *, empty: Values = 0) -> V:
+@overload
+def median(r: Ragged[V], *, empty: Values = 0) -> V: ...
+@overload
+def median(r: Ragged[V], *, axis: Axes, empty: Values = 0) -> V | Ragged[V] | Array: ...
+def median(r: Ragged[V], *, axis: Axes | Default = INNERMOST, empty: Values = 0) -> Any:
     """The `quantile` at 0.5: `[N, ...]` to `[B, ...]`.
 
     Example:
         >>> js.median(js.from_list([[4, 1, 2, 9], [7]]))
         Array([3., 7.], dtype=float32)
     """
-    return quantile(r, 0.5, empty=empty)
+    return quantile(r, 0.5, axis=cast(Axes, axis), empty=empty)

@@ -7,11 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import Tree
-from jaxseq._core import nesting, subscripts, unpacking
-from jaxseq._core.bucketing import Offsets, Rows
+from jaxseq._core import subscripts, unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels.convolution import sliding_window
@@ -19,47 +33,55 @@ from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 
-_reverse = nesting.per_slot(ranges.reverse)
+
+@op(cost=2, moves=True)
+def _reverse(r: Ragged) -> PerSlot[Array]:
+    return ranges.reverse(r.values, r.offsets)
 
 
-def reverse(r: Ragged[V]) -> Ragged[V]:
-    """Reverses each sequence. Offsets and shapes are kept.
+def reverse(r: Tree) -> Tree:
+    """Reverses each sequence of a batch, or of a pytree of them. Offsets and shapes are kept.
 
     Example:
         >>> js.reverse(js.from_list([[1, 2, 3], [4, 5]]))
         Ragged([[3, 2, 1], [5, 4]], dtype=int32, capacity=5)
     """
-    return _reverse(*unpack(r, "r"))
+    return _reverse(r)
 
 
-@nesting.per_slot
-def _shift(x: Array, offsets: Array, fill: Array, *, step: int) -> Array:
-    moved = sliding_window.shifted(x, sliding_window.slot_anchors(offsets, len(x)), step, fill)
-    return offset_math.mask_tail(moved, offsets)
+@op(cost=2, moves=True)
+def _shift(r: Ragged, fill: Shared[Array], *, step: int) -> PerSlot[Array]:
+    anchors = sliding_window.slot_anchors(r.offsets, r.capacity)
+    return offset_math.mask_tail(sliding_window.shifted(r.values, anchors, step, fill), r.offsets)
 
 
-def shift(r: Ragged[V], n: int = 1, *, fill: Values = 0) -> Ragged[V]:
+def shift(r: Tree, n: int = 1, *, fill: Values | Mapping[Any, Values] = 0) -> Tree:
     """Shifts each sequence by `n`: `out[t] = x[t - n]`. Offsets and shapes are kept.
 
     Args:
-        r: The batch.
+        r: A batch, or a pytree of them.
         n: Static. A negative one looks ahead.
-        fill: The value beyond the ends of the sequence: a scalar or one row.
+        fill: The value beyond the ends of the sequence: a scalar or one row. For a dict, perhaps a
+            dict of those.
 
     Example:
         >>> js.shift(js.from_list([[1, 2, 3], [4, 5]]), -1, fill=9)
         Ragged([[2, 3, 9], [5, 9]], dtype=int32, capacity=5)
     """
-    values, levels = unpack(r, "r")
-    fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
     distance = max(-checks.MAX_SIZE, min(checks.as_int(n, "n"), checks.MAX_SIZE))
-    return _shift(values, levels, fill, step=-distance)
+
+    def apply(r: Any, name: str, fill: Any = 0) -> Ragged[Any]:
+        values, _ = unpack(r, name)
+        return _shift(r, coerce.as_fill(fill, values.dtype, "fill", values.shape[1:]), step=-distance)
+
+    return unpacking.each_batch(apply, r, "r", fill=fill)
 
 
-@nesting.resizing
+@op(cost=2, moves=True)
 def _slice(
-    x: Array, offsets: Array, levels: Levels, start: Array, length: Array | None, *, clip: bool
-) -> tuple[Array, Array]:
+    r: Ragged, start: PerSequence[Array], length: PerSequence[Array | None], *, clip: bool
+) -> Resized[Ragged]:
+    x, offsets = r.values, r.offsets
     lengths = offset_math.lengths(offsets)
     length = jnp.maximum(lengths - start, 0) if length is None else length
     is_bad = (start < 0) | (length < 0)
@@ -67,8 +89,8 @@ def _slice(
         is_bad |= length > lengths - start
     skipped = jnp.clip(start, 0, lengths)
     kept = jnp.clip(length, 0, lengths - skipped)
-    kept = jnp.where(is_bad & offset_math.innermost_in_use(levels), -1, kept)
-    return ranges.pack(x, (offsets[:-1] + skipped, kept), len(x))
+    parts = ranges.Ranges(offsets[:-1] + skipped, jnp.where(is_bad, -1, kept))
+    return Ragged.unchecked(*ranges.pack(x, parts, len(x)))
 
 
 def slice(
@@ -99,7 +121,7 @@ def slice(
             count, levels = unpacking.counts_per_sequence(length, levels, "length")
         if not clip:
             _check_ends(first, count, levels)
-        return _slice(values, levels, Offsets(levels), Rows(first), Rows(count), clip=bool(clip))
+        return _slice(nest(values, levels), first, count, clip=bool(clip))
 
     return unpacking.each_batch(apply, r, "r")
 
@@ -130,24 +152,17 @@ def filter(r: Tree, keep: Values | Ragged[Any]) -> Tree:
         >>> js.filter(r, r != 0)
         Ragged([[1, 2], [], [3]], dtype=int32, capacity=5)
     """
-
-    def apply(r: Any, name: str) -> Ragged[Any]:
-        values, levels = unpack(r, name)
-        if isinstance(keep, Ragged):
-            return nest(*subscripts.by_mask(values, levels, *unpack(keep, "keep"), name))
-        flags = coerce.as_array(keep, "keep")
-        return nest(*subscripts.by_mask(values, levels, flags, levels, name))
-
-    return unpacking.each_batch(apply, r, "r")
+    return unpacking.each_batch(lambda r, name: subscripts.by_mask(r, keep, name), r, "r")
 
 
-@nesting.resizing
-def _reshape(x: Array, offsets: Array, *, width: int) -> tuple[Array, Array]:
+@op(cost=1, sizes=lambda r, width: r.flat_values.size // width, moves=True)
+def _reshape(r: Ragged, *, width: int) -> Resized[Ragged]:
+    x, offsets = r.values, r.offsets
     row_size, capacity = math.prod(x.shape[1:]), x.size // width
     flat = offset_math.mask_tail(x, offsets).reshape(-1)
     bad_sequences = offset_math.lengths(offsets) * row_size % width != 0
     offsets = validity.invalidate(offsets * row_size // width, capacity, bad_sequences)
-    return flat[: capacity * width].reshape(capacity, width), offsets
+    return Ragged.unchecked(flat[: capacity * width].reshape(capacity, width), offsets)
 
 
 def reshape(r: Ragged[V], width: int) -> Ragged[V]:
@@ -171,4 +186,4 @@ def reshape(r: Ragged[V], width: int) -> Ragged[V]:
                 f"width {width} does not divide the {sizes[at]} numbers of sequence {at}. "
                 "Every sequence must divide evenly."
             )
-    return _reshape(values, levels, slots=values.size // width, width=width)
+    return _reshape(r, width=width)

@@ -7,12 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import row_size, unsqueeze_to
-from jaxseq._core import bucketing, pairing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows, sizes_of
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, V, nest, nest_result, unpack
+from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
@@ -28,12 +42,8 @@ def _unsorted(x: Array, offsets: Array) -> Array:
     return count(decreases & (offset_math.start_flags(offsets, len(x), False) == 0), offsets) > 0
 
 
-@bucketing.jit("right", "checked")
-def _searchsorted(
-    x: Array, levels: Levels, queries: Array, query_levels: Levels, right: bool, checked: bool
-) -> Ragged[Any]:
-    x, queries = materialize(x), materialize(queries)
-    offsets, query_offsets = offset_math.innermost(levels), offset_math.innermost(query_levels)
+def _insertion_positions(x: Array, offsets: Array, r: Ragged, right: bool) -> Array:
+    queries, query_offsets = materialize(r.values), r.offsets
     starts, ends = (
         offset_math.expand(bound, query_offsets, len(queries))
         for bound in (offsets[:-1], offsets[1:])
@@ -48,13 +58,19 @@ def _searchsorted(
         )
         return insertion_slots(x, queries, first, end, right) - first
 
-    positions, inner = offset_math.mask_tail(search(x, queries), query_offsets), query_levels[-1]
-    if not checked:
-        bad_sequences = _unsorted(x, offsets) | ~validity.is_readable(levels[-1], len(x))
-        inner = validity.invalidate(
-            inner, len(queries), bad_sequences, bad_batch=~validity.is_valid(levels[-1], len(x))
-        )
-    return nest_result(positions, (*query_levels[:-1], inner))
+    return offset_math.mask_tail(search(x, queries), query_offsets)
+
+
+@op(cost=8)
+def _searchsorted(x: Ragged, r: Ragged, *, right: bool) -> PerSlot[Array]:
+    return _insertion_positions(materialize(r.values), r.offsets, x, right)
+
+
+@op
+def _search_and_check(x: Ragged, r: Ragged, *, right: bool) -> Resized[Ragged]:
+    values = materialize(r.values)
+    offsets = validity.invalidate(x.offsets, x.capacity, _unsorted(values, r.offsets))
+    return Ragged.unchecked(_insertion_positions(values, r.offsets, x, right), offsets)
 
 
 def _check_sorted(host: np.ndarray, lengths: np.ndarray) -> None:
@@ -87,15 +103,13 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
     queries, own_levels = unpack(x, "x")
     checks.check_real(queries.dtype, "x")
     right = checks.as_choice(side, "side", ["left", "right"]) == "right"
-    query_levels = pairing.paired_levels(own_levels, levels, "x", "r")
+    level_checks.paired(own_levels, levels, "x", "r")
     if values.shape[1:] != queries.shape[1 : values.ndim]:
         raise ValueError(
             f"x must have the trailing shape {values.shape[1:]} of r, got {queries.shape[1:]}."
         )
     host, lengths = host_values(values, levels), host_lengths(levels)
     if host is None or lengths is None:
-        return _searchsorted.exact(values, levels, queries, query_levels, right, False)
+        return _search_and_check(x, r, right=right)
     _check_sorted(host, lengths)
-    batches = Rows(values), Offsets(levels), Rows(queries), Offsets(query_levels)
-    result = _searchsorted(*batches, right, True, trim_to=sizes_of(query_levels, len(queries)))
-    return nest(result.flat_values, query_levels)  # Concrete offsets stay concrete.
+    return _searchsorted(x, r, right=right)

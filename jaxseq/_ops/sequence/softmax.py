@@ -6,12 +6,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import where_rows
-from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
-from jaxseq._core.unpacking import axis_of_values, unpack_real
+from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.offsets.offset_math import fill_empty, in_use, mask_tail
@@ -19,8 +33,9 @@ from jaxseq._kernels.segment.extremes import extreme
 from jaxseq._kernels.segment.segment_reduce import broadcast, segment_sum, subtract
 
 
-@nesting.per_slot
-def _softmax(x: Array, offsets: Array, *, log: bool) -> Array:
+@op(cost=3)
+def _softmax(r: Ragged, *, log: bool) -> PerSlot[Array]:
+    x, offsets = r.values, r.offsets
     scores = dtypes.as_float(materialize(x))
     maximum = extreme(scores, offsets, largest=True)
     is_masked = maximum == -np.inf  # Nothing to normalize: neither subtract -inf nor divide by 0.
@@ -36,18 +51,18 @@ def _softmax(x: Array, offsets: Array, *, log: bool) -> Array:
     return result.astype(dtypes.mean_dtype(x.dtype))
 
 
-def _shift_features(x: Array, offsets: Array, axis: int) -> tuple[Array, Array, Array]:
-    """`x - max(x)` along a feature axis, the sum of its exponentials, and that maximum."""
-    x = mask_tail(dtypes.as_float(materialize(x)), offsets)
+def _shift_features(x: Array, axis: int | tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """`x - max(x)` along feature axes, the sum of its exponentials, and that maximum."""
     maximum = lax.stop_gradient(x).max(axis, keepdims=True, initial=-np.inf)
     is_masked = maximum == -np.inf
     shifted = x - jnp.where(is_masked, 0, maximum)
     return shifted, jnp.where(is_masked, 1, jnp.exp(shifted).sum(axis, keepdims=True)), maximum
 
 
-@nesting.per_slot
-def _softmax_of_features(x: Array, offsets: Array, *, axis: int, log: bool) -> Array:
-    shifted, total, _ = _shift_features(x, offsets, axis)
+@op(cost=3)
+def _softmax_of_features(r: Ragged, *, axis: int, log: bool) -> PerSlot[Array]:
+    x, offsets = r.values, r.offsets
+    shifted, total, _ = _shift_features(mask_tail(dtypes.as_float(materialize(x)), offsets), axis)
     result = shifted - jnp.log(total) if log else jnp.exp(shifted) / total
     if not log:
         # This subtracts zero. Backward it centers the cotangent, whose mean would cost digits.
@@ -57,10 +72,10 @@ def _softmax_of_features(x: Array, offsets: Array, *, axis: int, log: bool) -> A
 
 
 def _checked_softmax(r: Ragged[V], axis: int | None, log: bool) -> Ragged[V]:
-    values, levels = unpack_real(r)
-    if number := axis_of_values(axis, values, levels, "r"):
-        return _softmax_of_features(values, levels, axis=number, log=log)
-    return _softmax(values, levels, log=log)
+    unpack_real(r)
+    if number := axes.of_values(axis, r, "r"):
+        return _softmax_of_features(r, axis=number, log=log)
+    return _softmax(r, log=log)
 
 
 def softmax(r: Ragged[V], *, axis: int | None = None) -> Ragged[V]:
@@ -88,9 +103,9 @@ def log_softmax(r: Ragged[V], *, axis: int | None = None) -> Ragged[V]:
     return _checked_softmax(r, axis, log=True)
 
 
-@nesting.per_sequence
-def _logsumexp(x: Array, offsets: Array, empty: Array) -> Array:
-    x = dtypes.as_float(materialize(x))
+@op(cost=3)
+def _logsumexp(r: Ragged, empty: Shared[Array]) -> PerSequence[Array]:
+    x, offsets = dtypes.as_float(materialize(r.values)), r.offsets
     maximum = extreme(x, offsets, largest=True)
     infinite = jnp.isinf(maximum)  # Then it is the answer, and inf - inf must not be formed.
     shifted = subtract(x, offsets, jnp.where(infinite, 0, maximum), -np.inf)
@@ -99,34 +114,29 @@ def _logsumexp(x: Array, offsets: Array, empty: Array) -> Array:
     return fill_empty(result.astype(empty.dtype), offsets, empty)
 
 
-@nesting.per_slot
-def _logsumexp_of_features(x: Array, offsets: Array, empty: Array, *, axis: int) -> Array:
-    x = materialize(x)
+def _dense_logsumexp(x: Array, axis: tuple[int, ...]) -> Array:
     # An infinity is the answer, and inf - inf must not be formed.
     is_infinite = dtypes.as_float(x) == np.inf
-    _, total, maximum = _shift_features(jnp.where(is_infinite, jnp.zeros_like(x), x), offsets, axis)
-    result = (maximum + jnp.log(total)).squeeze(axis).astype(empty.dtype)
-    result = jnp.where(is_infinite.any(axis) & ~jnp.isnan(result), np.inf, result)
-    return mask_tail(jnp.where(x.shape[axis] > 0, result, empty), offsets)
+    _, total, maximum = _shift_features(jnp.where(is_infinite, 0, dtypes.as_float(x)), axis)
+    result = (maximum + jnp.log(total)).squeeze(axis).astype(dtypes.mean_dtype(x.dtype))
+    return jnp.where(is_infinite.any(axis) & ~jnp.isnan(result), np.inf, result)
 
 
 @overload
 def logsumexp(r: Ragged[V], *, axis: None = None, empty: Values = -np.inf) -> V: ...
 @overload
-def logsumexp(r: Ragged[V], *, axis: int, empty: Values = -np.inf) -> V | Ragged[V]: ...
-def logsumexp(r: Ragged[V], *, axis: int | None = None, empty: Values = -np.inf) -> V | Ragged[V]:
+def logsumexp(
+    r: Ragged[V], *, axis: int | Sequence[int], empty: Values = -np.inf
+) -> V | Ragged[V] | Array: ...
+def logsumexp(r: Ragged[V], *, axis: Axes = None, empty: Values = -np.inf) -> Any:
     """`log(sum(exp(x)))` of each sequence without overflow, `[N, ...]` to `[B, ...]`.
 
-    `axis` refers to `r.shape`. A feature axis is reduced in each slot, which gives a `Ragged`.
+    `axis` is as for `sum`, except that None means each sequence, as it does for `softmax`.
 
     Example:
         >>> js.logsumexp(js.from_list([[1000.0, 0.0], []]))
         Array([1000.,  -inf], dtype=float32)
     """
-    values, levels = unpack_real(r)
-    number = axis_of_values(axis, values, levels, "r")
-    row = values.shape[1:number] + values.shape[number + 1 :]
-    fill = coerce.as_fill(empty, dtypes.mean_dtype(values.dtype), "empty", row)
-    if number:
-        return _logsumexp_of_features(values, levels, fill, axis=number)
-    return cast(V, _logsumexp(values, levels, fill))
+    values, reduced = unpack_real(r)[0], axes.parse(INNERMOST if axis is None else axis, r)
+    fill = axes.as_empty(empty, dtypes.mean_dtype(values.dtype), r, reduced)
+    return axes.reduce(_logsumexp, r, reduced, fill, dense=_dense_logsumexp)

@@ -2,8 +2,22 @@
 
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base.indexing import vmap_features
-from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
@@ -14,9 +28,9 @@ from jaxseq._kernels.sort.order import order_key
 from jaxseq._kernels.sort.stable import segment_argsort
 
 
-@nesting.per_slot
-def _sort(x: Array, offsets: Array, *, descending: bool, positions: bool) -> Array:
-    x = materialize(x)
+@op(cost=16, moves=True)
+def _sort(r: Ragged, *, descending: bool, positions: bool) -> PerSlot[Array]:
+    x, offsets = materialize(r.values), r.offsets
     slots = vmap_features(
         lambda keys: segment_argsort(keys, offsets), order_key(x, flip=descending)
     )
@@ -32,7 +46,8 @@ def sort(r: Ragged[V], *, descending: bool = False) -> Ragged[V]:
         >>> js.sort(js.from_list([[3, 1, 2], [5, 4]]))
         Ragged([[1, 2, 3], [4, 5]], dtype=int32, capacity=5)
     """
-    return _sort(*unpack_real(r), descending=bool(descending), positions=False)
+    unpack_real(r)
+    return _sort(r, descending=bool(descending), positions=False)
 
 
 def argsort(r: Ragged[V], *, descending: bool = False) -> Ragged[V]:
@@ -42,4 +57,5 @@ def argsort(r: Ragged[V], *, descending: bool = False) -> Ragged[V]:
         >>> js.argsort(js.from_list([[3, 1, 3], [5, 4]]), descending=True)
         Ragged([[0, 2, 1], [0, 1]], dtype=int32, capacity=5)
     """
-    return _sort(*unpack_real(r), descending=bool(descending), positions=True)
+    unpack_real(r)
+    return _sort(r, descending=bool(descending), positions=True)

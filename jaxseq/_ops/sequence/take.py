@@ -7,14 +7,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, take_rows
 from jaxseq._base.tracing.transforms import Tree
-from jaxseq._core import bucketing, unpacking
-from jaxseq._core.bucketing import Offsets, Rows, Size
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, nest_result, unpack
+from jaxseq._core.ragged import Ragged, unpack
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
@@ -23,11 +37,13 @@ from jaxseq._kernels.scatter.gather_scatter import gather
 _Sizes = int | Sequence[int] | None
 
 
-@bucketing.jit("sizes")
-def _take(x: Array, levels: Levels, index: Array, sizes: tuple[int, ...]) -> Ragged[Any]:
-    values, (outer, *inner) = ranges.take(x, levels, index, sizes)
-    outer = validity.invalidate(outer, sizes[0], ~in_range(index, len(levels[0]) - 1))
-    return nest_result(values, [outer, *inner])
+@op(cost=2, sizes=lambda r, index, capacities: (len(index), *capacities), moves=True)
+def _take(
+    r: Rows[Ragged], index: Indices[Array], *, capacities: Size[tuple[int, ...]]
+) -> Rows[Ragged]:
+    values, (outer, *inner) = ranges.take(r.flat_values, r.levels, index, capacities)
+    outer = validity.invalidate(outer, capacities[0], ~in_range(index, len(r)))
+    return nest(values, [outer, *inner])
 
 
 def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
@@ -43,8 +59,8 @@ def _slots_taken(levels: Levels, index: Array) -> list[int | None]:
     return needed
 
 
-@bucketing.jit()
-def _take_rows(x: Array, index: Array) -> Array:
+@op(cost=1, sizes=lambda x, index: (len(index),), moves=True)
+def _take_rows(x: Rows[Array], index: Rows[Array]) -> Rows[Array]:
     return gather(x, index, jnp.asarray(dtypes.missing(x.dtype)))
 
 
@@ -71,65 +87,64 @@ def take(r: Tree, index: Values, *, capacity: _Sizes | Mapping[Any, _Sizes] = No
         unpack(r, "r")
     rows, batch = coerce.as_indices(index, "index", ndim=1), len(batches[0])
     checks.check_range(rows, batch, "index", f"The batch has {batch} sequences.")
-    given = dict.fromkeys(leaves, capacity)
-    if isinstance(capacity, Mapping):
-        given = {f"r[{key!r}]": size for key, size in capacity.items()}
-        for name in given.keys() - leaves.keys():
-            raise ValueError(f"capacity has an entry for {name}, but r holds {list(leaves)}.")
 
-    def apply(x: Any, name: str) -> Any:
+    def apply(x: Any, name: str, capacity: _Sizes = None) -> Any:
         x = x if isinstance(x, Ragged) else coerce.as_array(x, name)
         if x.shape[:1] != (batch,):
             raise ValueError(f"{name} must have {batch} rows like the others, got shape {x.shape}.")
         if not isinstance(x, Ragged):
-            return _take_rows(Rows(x), Rows(rows), trim_to=(len(rows),))
-        values, levels = unpack(x, name)
-        sizes = checks.per_level(given.get(name), len(levels))
-        pairs = zip(_slots_taken(levels, rows), sizes, strict=True)
-        capacities = tuple(checks.resolve_size(*pair, "capacity") for pair in pairs)
-        marked = Rows(values), Offsets(levels), Rows(rows, fill=-1), Size(capacities)
-        return _take(*marked, trim_to=(len(rows), *capacities))
+            return _take_rows(x, rows)
+        _, levels = unpack(x, name)
+        pairs = zip(_slots_taken(levels, rows), checks.per_level(capacity, len(levels)), strict=True)
+        return _take(x, rows, capacities=tuple(checks.resolve_size(*n, "capacity") for n in pairs))
 
-    return unpacking.each_batch(apply, r, "r")
+    return unpacking.each_batch(apply, r, "r", capacity=capacity)
 
 
-@bucketing.jit("capacity", "batch")
-def _repeat(x: Array, offsets: Array, counts: Array, capacity: int, batch: int) -> Ragged:
-    copies = validity.from_lengths(jnp.broadcast_to(counts, len(offsets) - 1), batch)
+@op(cost=2, sizes=lambda r, counts, batch, capacity: (batch, capacity), moves=True)
+def _repeat(
+    r: Ragged, counts: PerSequence[Array], *, batch: Size[int], capacity: Size[int]
+) -> Rows[Ragged]:
+    x, offsets, copies = r.values, r.offsets, validity.from_lengths(counts, batch)
     index = offset_math.segment_ids(copies, batch)
     values, (new_offsets,) = ranges.take(x, [offsets], index, [capacity])
     # Copies that did not all fit, or a negative count.
     bad_sequences = take_rows(copies, index + 1) > batch
-    return nest_result(
-        values,
-        [validity.invalidate(new_offsets, capacity, bad_sequences, bad_batch=copies[-1] > batch)],
-    )
+    offsets = validity.invalidate(new_offsets, capacity, bad_sequences, bad_batch=copies[-1] > batch)
+    return Ragged.unchecked(values, offsets)
+
+
+def _checked_repeat(r: Any, name: str, counts: Any, num_sequences: Any, capacity: Any = None) -> Any:
+    _, offsets = unpacking.unpack_flat(r, name, "repeat")
+    counts, _ = unpacking.counts_per_sequence(counts, [offsets], "counts")
+    times, lengths = checks.concrete(counts), host_lengths([offsets])
+    copies = slots = None
+    if times is not None:
+        times = np.zeros(len(r), np.int64) + times
+        copies, slots = times.sum(), None if lengths is None else times @ lengths
+    batch = checks.resolve_size(copies, num_sequences, "num_sequences", "sequences")
+    return _repeat(r, counts, batch=batch, capacity=checks.resolve_size(slots, capacity, "capacity"))
 
 
 def repeat(
-    r: Ragged, counts: Values, *, capacity: int | None = None, num_sequences: int | None = None
-) -> Ragged:
+    r: Tree,
+    counts: Values,
+    *,
+    capacity: int | Mapping[Any, int] | None = None,
+    num_sequences: int | None = None,
+) -> Tree:
     """Repeats sequence `i` `counts[i]` times, each copy a sequence of its own.
 
     Args:
-        r: A batch of B sequences, not nested.
+        r: A batch of B sequences that is not nested, or a pytree of them.
         counts: A scalar or `[B]`, not negative.
-        capacity: The slots of the result. Defaults to an exact fit; required when traced.
+        capacity: The slots of the result; for a dict, perhaps a dict of those. Defaults to an
+            exact fit, and is required when traced.
         num_sequences: The sequences of the result, likewise. Extra ones are empty.
 
     Example:
         >>> js.repeat(js.from_list([[1, 2], [3], [4]]), [2, 0, 1])
         Ragged([[1, 2], [1, 2], [4]], dtype=int32, capacity=5)
     """
-    values, offsets = unpacking.unpack_flat(r, "r", "repeat")
-    counts, _ = unpacking.counts_per_sequence(counts, [offsets], "counts")
-    times, lengths = checks.concrete(counts), host_lengths([offsets])
-    copies = slots = None
-    if times is not None:
-        times = np.zeros(len(offsets) - 1, np.int64) + times
-        counts = coerce.as_indices(times, "counts")  # A scalar would repeat added sequences too.
-        copies, slots = times.sum(), None if lengths is None else times @ lengths
-    batch = checks.resolve_size(copies, num_sequences, "num_sequences", "sequences")
-    size = checks.resolve_size(slots, capacity, "capacity")
-    marked = Rows(values), Offsets(offsets), Rows(counts), Size(size), Size(batch)
-    return _repeat(*marked, trim_to=(batch, size))
+    sizes = {"num_sequences": num_sequences, "capacity": capacity}
+    return unpacking.each_batch(_checked_repeat, r, "r", counts=counts, **sizes)

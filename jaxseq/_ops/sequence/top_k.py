@@ -5,11 +5,26 @@ from typing import Any, cast, overload
 import jax.numpy as jnp
 from jax import Array, lax
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows, where_rows
 from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import nesting, unpacking
+from jaxseq._core import unpacking
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._core.results import TopK
 from jaxseq._kernels.barrier import materialize
@@ -17,44 +32,56 @@ from jaxseq._kernels.offsets.offset_math import Levels, fill_empty, in_use, slot
 from jaxseq._kernels.scatter.gather_scatter import gather_along
 from jaxseq._kernels.top_k import top_k as kernels
 
-_dense_top_k = jit("k", "largest", "axis")(kernels.dense_top_k)
+
+@op
+def _dense_top_k(x: Shared[Array], *, k: int, largest: bool, axis: int) -> Shared[TopK[Array]]:
+    return TopK(*kernels.dense_top_k(x, k, largest, axis))
 
 
-@nesting.resizing
-def _ragged_top_k(x: Array, offsets: Array, *, k: int, largest: bool) -> tuple[TopK[Array], Array]:
-    x = materialize(x)
-    slots, result_offsets = kernels.segment_top_k(x, offsets, k, largest)
-    return TopK(
-        gather_along(x, slots), slots_to_positions(slots, offsets, result_offsets)
-    ), result_offsets
+def _capacity(x: Ragged[Any], *, k: int, **_: Any) -> int:
+    return min(len(x.flat_values), (len(x.levels[-1]) - 1) * k)
 
 
-@nesting.per_slot
-def _slotwise_top_k(x: Array, offsets: Array, *, k: int, largest: bool, axis: int) -> TopK[Array]:
-    results = _dense_top_k(x, k, largest, axis)
-    return TopK(*(where_rows(in_use(offsets, len(x)), result) for result in results))
+@op(cost=8, sizes=_capacity, moves=True)
+def _ragged_top_k(x: Ragged, *, k: int, largest: bool) -> Resized[TopK[Ragged]]:
+    values = materialize(x.values)
+    slots, offsets = kernels.segment_top_k(values, x.offsets, k, largest)
+    results = gather_along(values, slots), slots_to_positions(slots, x.offsets, offsets)
+    return TopK(*(Ragged.unchecked(y, offsets) for y in results))
 
 
-@jit("k", "largest", "axis")
-def _dense_kth_value(x: Array, empty: Array, k: int, largest: bool, axis: int) -> Array:
+@op(cost=4, moves=True)
+def _slotwise_top_k(x: Ragged, *, k: int, largest: bool, axis: int) -> PerSlot[TopK[Array]]:
+    results = kernels.dense_top_k(x.values, k, largest, axis)
+    return TopK(*(offset_math.mask_tail(y, x.offsets) for y in results))
+
+
+@op
+def _dense_kth_value(
+    x: Shared[Array], empty: Shared[Array], *, k: int, largest: bool, axis: int
+) -> Shared[Array]:
     if k == 0:
         return jnp.broadcast_to(empty, x.shape[:axis] + x.shape[axis + 1 :])
-    return lax.index_in_dim(_dense_top_k(x, k, largest, axis)[0], k - 1, axis, keepdims=False)
+    values = kernels.dense_top_k(x, k, largest, axis)[0]
+    return lax.index_in_dim(values, k - 1, axis, keepdims=False)
 
 
-@nesting.per_sequence
-def _ragged_kth_value(x: Array, offsets: Array, empty: Array, *, k: int, largest: bool) -> Array:
-    x = materialize(x)
-    slots, result_offsets = kernels.segment_top_k(x, offsets, k, largest)
-    last = fill_empty(take_rows(slots, result_offsets[1:] - 1), result_offsets, -1)
-    return fill_empty(gather_along(x, last), offsets, empty)
+@op(cost=8, moves=True)
+def _ragged_kth_value(
+    x: Ragged, empty: Shared[Array], *, k: int, largest: bool
+) -> PerSequence[Array]:
+    values = materialize(x.values)
+    slots, offsets = kernels.segment_top_k(values, x.offsets, k, largest)
+    last = fill_empty(take_rows(slots, offsets[1:] - 1), offsets, -1)
+    return fill_empty(gather_along(values, last), x.offsets, empty)
 
 
-@nesting.per_slot
+@op(cost=4, moves=True)
 def _slotwise_kth_value(
-    x: Array, offsets: Array, empty: Array, *, k: int, largest: bool, axis: int
-) -> Array:
-    return where_rows(in_use(offsets, len(x)), _dense_kth_value(x, empty, k, largest, axis))
+    x: Ragged, empty: Shared[Array], *, k: int, largest: bool, axis: int
+) -> PerSlot[Array]:
+    result: Array = _dense_kth_value(x.values, empty, k=k, largest=largest, axis=axis)
+    return offset_math.mask_tail(result, x.offsets)
 
 
 def _check(x: Any, k: Any, axis: Any, minimum: int) -> tuple[Array, Levels, int, int]:
@@ -66,7 +93,7 @@ def _check(x: Any, k: Any, axis: Any, minimum: int) -> tuple[Array, Levels, int,
         )
     if isinstance(x, Ragged):
         values, levels = unpack(x, "x")
-        axis = unpacking.axis_of_values(axis, values, levels, "x")
+        axis = axes.of_values(axis, x, "x")
     else:
         values, levels = coerce.as_array(x, "x"), ()
         axis = checks.as_axis(-1 if axis is None else axis, values.ndim, "x")
@@ -115,11 +142,10 @@ def top_k(
     """
     values, levels, k, axis = _check(x, k, axis, minimum=0)
     if not levels:
-        return TopK(*_dense_top_k(values, k, bool(largest), axis))
+        return _dense_top_k(values, k=k, largest=bool(largest), axis=axis)
     if axis:
-        return TopK(*_slotwise_top_k(values, levels, k=k, largest=bool(largest), axis=axis))
-    slots = min(len(values), (len(levels[-1]) - 1) * k)
-    return TopK(*_ragged_top_k(values, levels, slots=slots, k=k, largest=bool(largest)))
+        return _slotwise_top_k(x, k=k, largest=bool(largest), axis=axis)
+    return _ragged_top_k(x, k=k, largest=bool(largest))
 
 
 @overload
@@ -162,7 +188,7 @@ def kth_value(
     row = values.shape[1 if levels else 0 : axis] + values.shape[axis + 1 :]
     fill = coerce.as_fill(empty, values.dtype, "empty", row)
     if not levels:
-        return _dense_kth_value(values, fill, k, bool(largest), axis)
+        return _dense_kth_value(values, fill, k=k, largest=bool(largest), axis=axis)
     if axis:
-        return _slotwise_kth_value(values, levels, fill, k=k, largest=bool(largest), axis=axis)
-    return cast(Array, _ragged_kth_value(values, levels, fill, k=k, largest=bool(largest)))
+        return _slotwise_kth_value(x, fill, k=k, largest=bool(largest), axis=axis)
+    return _ragged_kth_value(x, fill, k=k, largest=bool(largest))

@@ -5,8 +5,22 @@ from typing import Any, Literal, overload
 import jax.numpy as jnp
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base.indexing import pad_rows, take_rows, where_rows
-from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
@@ -17,9 +31,9 @@ from jaxseq._kernels.sort.order import order_key
 from jaxseq._kernels.sort.stable import segment_argsort
 
 
-@nesting.resizing
-def _unique(x: Array, offsets: Array, *, return_counts: bool) -> tuple[Any, Array]:
-    x = materialize(x)
+@op(cost=16, moves=True)
+def _unique(r: Ragged, *, return_counts: bool) -> Resized[Any]:
+    x, offsets = materialize(r.values), r.offsets
     unsorted = order_key(x)
     slots = segment_argsort(unsorted, offsets)
     keys = take_rows(unsorted, slots)
@@ -27,9 +41,10 @@ def _unique(x: Array, offsets: Array, *, return_counts: bool) -> tuple[Any, Arra
     firsts, new_offsets = ranges.compact(is_new, offsets, len(x))
     values = gather(x, where_rows(firsts >= 0, take_rows(slots, firsts), -1), repeats=1)
     if not return_counts:
-        return values, new_offsets
+        return Ragged.unchecked(values, new_offsets)
     starts = pad_rows(firsts, after=1, value=-1)
-    return (values, jnp.diff(where_rows(starts >= 0, starts, offsets[-1]))), new_offsets
+    counts = jnp.diff(where_rows(starts >= 0, starts, offsets[-1]))
+    return Ragged.unchecked(values, new_offsets), Ragged.unchecked(counts, new_offsets)
 
 
 @overload
@@ -50,10 +65,10 @@ def unique(r: Ragged[V], *, return_counts: bool = False) -> Ragged[V] | tuple[Ra
         >>> values.tolist(), counts.tolist()
         ([[1, 3], [2]], [[1, 2], [2]])
     """
-    values, levels = unpack_real(r)
+    values, _ = unpack_real(r)
     if values.ndim != 1:
         raise ValueError(
             f"unique needs scalars, got trailing shape {values.shape[1:]}. Pick a feature, as in "
             "r[..., 0]."
         )
-    return _unique(values, levels, return_counts=bool(return_counts))
+    return _unique(r, return_counts=bool(return_counts))

@@ -6,10 +6,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._base.indexing import where_rows
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import pairing, unpacking
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, is_empty
 from jaxseq._core.ragged import Ragged, V, nest, unpack
 from jaxseq._kernels.offsets import offset_math, validity
@@ -18,21 +34,21 @@ from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import scatter
 
 
-@jit()
-def _update_slice(
-    x: Array, levels: Levels, update: Array, update_levels: Levels, start: Array
-) -> tuple[Array, Array]:
-    offsets, update_offsets = map(offset_math.innermost, (levels, update_levels))
-    starts, old_lengths = ranges.checked(offsets, len(x))
-    lengths = ranges.checked(update_offsets, len(update))[1]
-    fits = (start >= 0) & (lengths >= 0) & (old_lengths >= 0) & (lengths <= old_lengths - start)
-    slots = ranges.source_slots(starts + start, update_offsets, len(update))
-    slots = jnp.where(offset_math.expand(fits, update_offsets, len(update)), slots, -1)
-    bad_sequences = ~fits & offset_math.innermost_in_use(levels)
-    bad_batch = ~validity.is_valid(update_levels[-1], len(update))
-    return scatter(x, slots, update), validity.invalidate(
-        levels[-1], len(x), bad_sequences, bad_batch=bad_batch
-    )
+@op(moves=True, in_place=True)
+def _update_slice(r: Ragged, update: Ragged, start: PerSequence[Array]) -> Resized[Ragged]:
+    x, (starts, old_lengths) = r.values, ranges.from_offsets(r.offsets)
+    lengths = offset_math.lengths(update.offsets)
+    fits = (lengths == 0) | ((start >= 0) & (lengths <= old_lengths - start))
+    fits &= validity.is_readable(r.offsets, len(x))
+    slots = ranges.source_slots(starts + start, update.offsets, update.capacity)
+    slots = jnp.where(offset_math.expand(fits, update.offsets, update.capacity), slots, -1)
+    # Invalid offsets would spoil the later sequences, and stay in a cache for good. So an overrun
+    # shows in one slot of its own sequence instead, unless that has none.
+    nearest = jnp.minimum(starts + jnp.clip(start, 0, old_lengths - 1), len(x) - 1)
+    marked = where_rows(~fits & (old_lengths > 0) & (starts <= len(x)), nearest, -1)
+    missing = jnp.full((len(fits), *x.shape[1:]), dtypes.missing(x.dtype))
+    x = scatter(scatter(x, slots, update.values), marked, missing)
+    return Ragged.unchecked(x, validity.invalidate(r.offsets, len(x), ~fits & (old_lengths == 0)))
 
 
 def _is_known_to_fit(levels: Levels, update_levels: Levels, start: Array) -> bool:
@@ -53,32 +69,39 @@ def _is_known_to_fit(levels: Levels, update_levels: Levels, start: Array) -> boo
     return True
 
 
-def update_slice(r: Ragged[V], update: Ragged[V], start: Values | Ragged[Any]) -> Ragged[V]:
+def _checked_update(r: Any, name: str, update: Any, update_name: str, start: Any) -> Ragged[Any]:
+    values, own_levels = unpack(r, name)
+    rows, update_levels = unpack(update, update_name)
+    level_checks.paired(update_levels, own_levels, update_name, name)
+    first, levels = unpacking.counts_per_sequence(start, own_levels, "start")
+    if is_empty(rows, update_levels):  # Empty lists have no dtype or features.
+        rows = coerce.as_array(np.zeros((len(rows), *values.shape[1:]), values.dtype), update_name)
+    checks.check_same_dtype(values, name, rows, update_name)
+    if rows.shape[1:] != values.shape[1:]:
+        raise ValueError(
+            f"{update_name} must have elements of shape {values.shape[1:]} like {name}, got "
+            f"{rows.shape[1:]}."
+        )
+    checked = _is_known_to_fit(levels, update_levels, first)
+    result: Ragged[Any] = _update_slice(nest(values, levels), nest(rows, update_levels), first)
+    return nest(result.flat_values, levels) if checked else result
+
+
+def update_slice(r: Tree, update: Tree, start: Values | Ragged[Any]) -> Tree:
     """Overwrites each sequence of `r`, from position `start` on, with that of `update`.
 
     If `r` is donated or a loop's carry, this works in place, and costs only the size of `update`.
 
     Args:
-        r: Values `[N, ...]`, such as a cache of keys. Its offsets and its tail are kept.
+        r: Values `[N, ...]`, such as a cache of keys, or a pytree of such batches. Its offsets and
+            its tail are kept.
         update: Values `[M, ...]` of the same dtype, with a sequence for each one of `r`.
         start: A scalar or `[B]`, not negative. Running past the end of a sequence is an error.
-            Under `jit` that sequence stays as it is, and the result is invalid.
+            Under `jit` that sequence gets one NaN instead of its update, at `start` or else in its
+            last slot. The others are not affected.
 
     Example:
         >>> js.update_slice(js.from_list([[1, 2, 3], [4, 5]]), js.from_list([[8], [9]]), [2, 0])
         Ragged([[1, 2, 8], [9, 5]], dtype=int32, capacity=5)
     """
-    values, own = unpack(r, "r")
-    rows, update_levels = unpack(update, "update")
-    outer = pairing.paired_levels(update_levels, own, "update", "r")[:-1]
-    first, levels = unpacking.counts_per_sequence(start, (*outer, own[-1]), "start")
-    if is_empty(rows, update_levels):  # Empty lists have no dtype or features.
-        rows = coerce.as_array(np.zeros((len(rows), *values.shape[1:]), values.dtype), "update")
-    checks.check_same_dtype(values, "r", rows, "update")
-    if rows.shape[1:] != values.shape[1:]:
-        raise ValueError(
-            f"update must have elements of shape {values.shape[1:]} like r, got {rows.shape[1:]}."
-        )
-    checked = _is_known_to_fit(levels, update_levels, first)
-    values, offsets = _update_slice(values, levels, rows, update_levels, first)
-    return nest(values, levels if checked else (*levels[:-1], offsets))
+    return unpacking.each_batch(_checked_update, r, "r", (update, "update"), start=start)

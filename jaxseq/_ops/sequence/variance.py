@@ -5,10 +5,24 @@ from typing import cast
 import jax.numpy as jnp
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows, unsqueeze_to
-from jaxseq._core import nesting
 from jaxseq._core.ragged import Ragged, V
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
@@ -18,10 +32,9 @@ from jaxseq._kernels.segment.variance import squared_deviations
 from jaxseq._kernels.sort import order
 
 
-@nesting.per_sequence
-def _variance(x: Array, offsets: Array, empty: Array, *, ddof: int, root: bool) -> Array:
-    lengths = offset_math.lengths(offsets)
-    x = materialize(x)
+@op(cost=2)
+def _variance(r: Ragged, empty: Shared[Array], *, ddof: int, root: bool) -> PerSequence[Array]:
+    x, offsets, lengths = materialize(r.values), r.offsets, offset_math.lengths(r.offsets)
     if order.is_wide_integer(x.dtype):  # As floats, times and ids would lose their differences.
         x = order.difference(x, offset_math.expand(take_rows(x, offsets[:-1]), offsets, len(x)))
     squares = squared_deviations(dtypes.as_float(x), offsets)
@@ -32,18 +45,22 @@ def _variance(x: Array, offsets: Array, empty: Array, *, ddof: int, root: bool) 
     return jnp.where(unsqueeze_to(lengths > ddof, x.ndim), result.astype(empty.dtype), empty)
 
 
-def _var_or_std(r: Ragged[V], ddof: int, empty: Values, root: bool) -> V:
-    values, levels = unpack_real(r)
-    ddof = checks.as_size(ddof, "ddof")
-    fill = coerce.as_fill(empty, dtypes.mean_dtype(values.dtype), "empty", values.shape[1:])
-    return cast(V, _variance(values, levels, fill, ddof=ddof, root=root))
+def _var_or_std(r: Ragged[Any], axis: Any, ddof: int, empty: Values, root: bool) -> Any:
+    values, reduced = unpack_real(r)[0], axes.parse(axis, r)
+    fill = axes.as_empty(empty, dtypes.mean_dtype(values.dtype), r, reduced)
+    return axes.reduce(_variance, r, reduced, fill, ddof=checks.as_size(ddof, "ddof"), root=root)
 
 
-def var(r: Ragged[V], *, ddof: int = 0, empty: Values = 0) -> V:
+@overload
+def var(r: Ragged[V], *, ddof: int = 0, empty: Values = 0) -> V: ...
+@overload
+def var(r: Ragged[V], *, axis: Axes, ddof: int = 0, empty: Values = 0) -> V | Ragged[V] | Array: ...
+def var(r: Ragged[V], *, axis: Axes | Default = INNERMOST, ddof: int = 0, empty: Values = 0) -> Any:
     """The variance of each sequence, `[N, ...]` to `[B, ...]`.
 
     Args:
         r: The batch.
+        axis: What to reduce instead of each sequence, as for `sum`.
         ddof: The divisor is the length minus this.
         empty: The result where the length is at most `ddof`.
 
@@ -51,14 +68,18 @@ def var(r: Ragged[V], *, ddof: int = 0, empty: Values = 0) -> V:
         >>> js.var(js.from_list([[10000.0, 10002.0], [5.0]]), ddof=1)
         Array([2., 0.], dtype=float32)
     """
-    return _var_or_std(r, ddof, empty, root=False)
+    return _var_or_std(r, axis, ddof, empty, root=False)
 
 
-def std(r: Ragged[V], *, ddof: int = 0, empty: Values = 0) -> V:
+@overload
+def std(r: Ragged[V], *, ddof: int = 0, empty: Values = 0) -> V: ...
+@overload
+def std(r: Ragged[V], *, axis: Axes, ddof: int = 0, empty: Values = 0) -> V | Ragged[V] | Array: ...
+def std(r: Ragged[V], *, axis: Axes | Default = INNERMOST, ddof: int = 0, empty: Values = 0) -> Any:
     """The square root of `var`, `[N, ...]` to `[B, ...]`. Its gradient at zero variance is zero.
 
     Example:
         >>> js.std(js.from_list([[1.0, 5.0], [5.0]]))
         Array([2., 0.], dtype=float32)
     """
-    return _var_or_std(r, ddof, empty, root=True)
+    return _var_or_std(r, axis, ddof, empty, root=True)

@@ -1,7 +1,23 @@
 """Sliding windows that stop at the ends of each sequence."""
 
+import functools
 from jax import Array
 
+from typing import Any, cast, overload
+from collections.abc import Mapping, Sequence
+import numpy as np
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxseq._base import checks, coerce, dtypes
+from jaxseq._core import axes, unpacking
+from jaxseq._core import levels as level_checks
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
+from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
+from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import where_rows
@@ -11,9 +27,9 @@ from jaxseq._kernels.convolution import sliding_window
 from jaxseq._kernels.scatter.gather_scatter import gather
 
 
-@sliding.per_window
+@functools.partial(sliding.Sliding, cost=2, moves=True)
 def _windows(
-    x: Array, anchors: sliding_window.Anchors, fill: Array, *, window: sliding_window.Window
+    x: Array, anchors: sliding_window.Anchors, fill: Array, window: sliding_window.Window
 ) -> Array:
     source = sliding_window.tap_slots(anchors, window.tap_offsets)
     rows = where_rows(source >= 0, gather(x, source, repeats=window.size), fill)
@@ -58,4 +74,4 @@ def windows(
     window = sliding.as_window(size, start, stride, dilation, padding)
     checks.check_size(window.capacity(len(values), len(levels[-1]) - 1) * size, "capacity * size")
     fill = coerce.as_fill(fill, values.dtype, "fill", values.shape[1:])
-    return _windows(values, levels, fill, window)
+    return _windows(r, fill, window)
