@@ -13,6 +13,7 @@ from jaxseq._data import host
 _Levels = Sequence[np.ndarray]
 Flat = tuple[Sequence[np.ndarray], _Levels]
 """A field of some examples: flat values, in parts of any dtypes, and each level's offsets."""
+_MAX_BYTES = 2**36  # Of one field in one batch.
 
 
 class Field:
@@ -46,6 +47,15 @@ class Field:
                 f"{self.dtype}. Cast the field in every example, as in np.asarray(x, np.{common})."
             )
         self.dtype = common
+
+    def check_bytes(self, batch: int, shards: int) -> None:
+        shape = (shards * (batch, *self.capacities)[-1], *self.row)
+        if (size := math.prod(shape) * np.dtype(self.dtype).itemsize) > _MAX_BYTES:
+            raise ValueError(
+                f"Field {self.name!r} would take {size >> 30} GiB in each batch, as {shape[0]} "
+                f"elements of shape {self.row}, but may take at most {_MAX_BYTES >> 30} GiB. "
+                f"Lower {'its capacity' if self.capacities else 'num_sequences'}."
+            )
 
     def finalize(self) -> None:
         if self.dtype is None:

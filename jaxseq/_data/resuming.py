@@ -4,18 +4,21 @@ The state names examples and holds none. Packing those that are left again, in t
 the batches that were open: first-fit puts an example where it does whatever went to closed ones.
 """
 
-import base64
 import copy
+import hashlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxseq._base import checks
+from jaxseq._base import checks, dtypes
+from jaxseq._data import source_states
+from jaxseq._data.fields import Field, Flat
 
-VERSION = 1
+VERSION = 2
 
 
 class State(NamedTuple):
@@ -29,7 +32,51 @@ class State(NamedTuple):
     fields: dict[str, Any]
     """The "dtype" and trailing "shape" of each, once a batch has fixed them."""
     source: dict[str, Any] | None
-    """The source's own "state", or "bytes" in base64, at a "position" at or before this one."""
+    """The source's own "state", encoded, at a "position" from which resuming can read."""
+    fingerprint: dict[str, Any] | None
+    """The "sha256" of the examples from "start" to "stop". Version 1 has none."""
+
+
+def digest(fields: Sequence[Field], examples: Sequence[Flat]) -> str:
+    """Hashes lengths and values, whatever dtypes or parts they came in. This is a stored format.
+
+    Fields go by name. Each gives the lengths of its levels as int64, and then its values as int64
+    or, if it has floats, as float32, since x64 may be off. All are little-endian.
+    """
+    result, pairs = hashlib.sha256(), zip(fields, examples, strict=True)
+    for field, (parts, levels) in sorted(pairs, key=lambda pair: str(pair[0].name)):
+        for offsets in levels:
+            result.update(np.diff(offsets).astype("<i8").tobytes())
+        for part in parts:
+            result.update(_as_hashed(part, np.dtype(field.dtype)).tobytes())
+    return result.hexdigest()
+
+
+def _as_hashed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if not dtypes.is_inexact(dtype):
+        return values.astype("<i8")
+    with np.errstate(all="ignore"):
+        floats = values.astype("<c8" if dtype.kind == "c" else "<f4").ravel().view("<f4")
+        floats[floats == 0] = 0  # One zero, and one NaN: its sign depends on the processor.
+    floats[np.isnan(floats)] = np.nan
+    return floats
+
+
+class _Stored(dict[str, Any]):
+    """A dict that grain's checkpoint handler can save: it calls `decode`, expecting bytes."""
+
+    def decode(self) -> str:
+        return json.dumps(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # So that no pickle names this class.
+
+
+jax.tree_util.register_pytree_with_keys(  # JAX takes a subclass of dict for a leaf.
+    _Stored,
+    lambda x: ([(jax.tree_util.DictKey(key), x[key]) for key in sorted(x)], tuple(sorted(x))),
+    lambda keys, values: _Stored(zip(keys, values, strict=True)),
+)
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
@@ -39,18 +86,31 @@ def _checksum(content: Mapping[str, Any]) -> str:
 def _as_json(x: Any) -> Any:
     if isinstance(x, np.generic | np.ndarray):
         return x.tolist()
-    raise TypeError(
-        f"The source's state holds {checks.describe(x)}, which JSON cannot store. Let its "
-        "get_state return bytes, or dicts and lists of numbers and text."
-    )
+    raise TypeError
 
 
 def dump(state: State) -> dict[str, Any]:
-    content = json.loads(json.dumps({"version": VERSION, **state._asdict()}, default=_as_json))
-    return {**content, "checksum": _checksum(content)}
+    source = state.source and {**state.source, "state": source_states.encode(state.source["state"])}
+    content = json.loads(json.dumps({"version": VERSION, **state._asdict(), "source": source}))
+    return _Stored(content, checksum=_checksum(content))
+
+
+def _load_source(source: dict[str, Any], version: int) -> dict[str, Any]:
+    if version > 1:
+        own = source_states.decode(source["state"])
+    elif "bytes" in source:
+        own = source_states.decode({"bytes": source["bytes"]})
+    else:
+        own = source["state"]
+    return {"position": source["position"], "state": own}
 
 
 def load(stored: Any, arguments: dict[str, Any]) -> State:
+    if isinstance(stored, bytes):  # As grain's checkpoint handler passes it.
+        try:
+            stored = json.loads(stored)
+        except ValueError:
+            stored = {}  # Refused below, as damaged.
     if not isinstance(stored, Mapping):
         raise TypeError(
             f"state must be the dict that get_state returned, got {checks.describe(stored)}. "
@@ -71,6 +131,8 @@ def load(stored: Any, arguments: dict[str, Any]) -> State:
             "state is damaged, or is not from the get_state of a stream of batches: its checksum "
             "is missing or wrong. Store the whole dict as JSON, or resume from an earlier one."
         )
+    content["source"] = content["source"] and _load_source(content["source"], content["version"])
+    content.setdefault("fingerprint", None)
     state = State(*(content[name] for name in State._fields))
     for name, given in arguments.items():
         if state.arguments[name] != given:
@@ -93,9 +155,8 @@ class Checkpoints:
         self.saved: list[tuple[int, Any]] = []
         self.start = 0  # The index of the first example that `items` will give.
         if self.source is not None and restore:
-            self.start, is_bytes = restore["position"], "bytes" in restore
-            own = base64.b64decode(restore["bytes"]) if is_bytes else restore["state"]
-            self.source.set_state(copy.deepcopy(own))
+            self.start = restore["position"]
+            self.source.set_state(restore["state"])
         self.save(self.start)
 
     def save(self, position: int) -> None:
@@ -112,7 +173,5 @@ class Checkpoints:
     def latest(self, position: int) -> dict[str, Any] | None:
         """The last one from which the example at `position` can be read."""
         for at, own in (x for x in reversed(self.saved) if x[0] <= position):
-            if isinstance(own, bytes):
-                return {"position": at, "bytes": base64.b64encode(own).decode()}
             return {"position": at, "state": own}
         return None

@@ -127,7 +127,9 @@ class Rows:
         self.examples, self.schema, self.checkpoints = examples, schema, checkpoints
         self.count = checkpoints.start  # How many examples have been read.
         self.readers: list[_Reader] = []
-        self.items: list[Any] = []  # Flat: a list for each example would keep the collector busy.
+        # The index of the first example that is kept, and the fields of all in one flat list: a
+        # list for each would keep the collector busy. One attribute, so no interrupt parts them.
+        self.kept: tuple[int, list[Any]] = 0, []
 
     def check_fields(self, example: Any, index: int) -> None:
         if not isinstance(example, Mapping):
@@ -141,7 +143,10 @@ class Rows:
     def read_into(self, packer: Packer) -> Iterator[None]:
         """Adds the examples from `packer.count` on, and pauses whenever a batch has closed."""
         self.count += sum(1 for _ in itertools.islice(self.examples, packer.count - self.count))
-        keep, names, closed = self.items.append, None, 0
+        if self.count > self.checkpoints.start:  # Or frequent restarts would keep an old one.
+            self.checkpoints.save(self.count)
+        self.kept = self.count, []
+        keep, names, closed = self.kept[1].append, None, 0
         for index, example in enumerate(self.examples, self.count):
             if type(example) is not dict or example.keys() != names:
                 self.check_fields(example, index)
@@ -156,16 +161,19 @@ class Rows:
                 closed = packer.closed
                 self.checkpoints.save(self.count)
                 yield
+                keep = self.kept[1].append
 
     def take(self, order: range | np.ndarray) -> list[Flat]:
-        """Every field of these examples, which count from the first that is kept."""
-        step = len(self.readers)
+        """Every field of the examples with these indices."""
+        (first, items), step = self.kept, len(self.readers)
         if isinstance(order, range):
-            start, stop = order.start * step, order.stop * step
-            columns = [self.items[start + i : stop : step] for i in range(step)]
+            start, stop = (order.start - first) * step, (order.stop - first) * step
+            columns = [items[start + i : stop : step] for i in range(step)]
         else:
-            columns = [[self.items[j] for j in (order * step + i).tolist()] for i in range(step)]
+            starts = (order - first) * step
+            columns = [[items[j] for j in (starts + i).tolist()] for i in range(step)]
         return list(map(_Reader.flat, self.readers, columns))
 
-    def drop(self, count: int) -> None:
-        del self.items[: count * len(self.readers)]
+    def forget_before(self, index: int) -> None:
+        first, items = self.kept
+        self.kept = index, items[(index - first) * len(self.readers) :]

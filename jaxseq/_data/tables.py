@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from jaxseq._data.packing import Packer
 from jaxseq._data.resuming import Checkpoints
 
 _ROWS = 2**14  # Converted at a time, at most.
+_Part = tuple[int, list[Column]]
+"""The index of its first example, and all fields."""
 
 
 def _as_python(values: np.ndarray) -> np.ndarray:
@@ -28,8 +31,7 @@ class Tables:
     def __init__(self, tables: Iterator[Any], schema: Schema, checkpoints: Checkpoints) -> None:
         self.tables, self.schema, self.checkpoints = tables, schema, checkpoints
         self.count = checkpoints.start  # How many examples have been read.
-        self.kept: list[list[Column]] = []  # For each chunk that is not used up, all fields.
-        self.starts = [0]  # Of those chunks, counted from the first example that is kept.
+        self.kept: list[_Part] = []  # Of the chunks that are not used up.
         self.bytes_read = 0
 
     def chunks(self, first: int) -> Iterator[tuple[table_readers.Chunk, bool]]:
@@ -69,35 +71,34 @@ class Tables:
             count, ends = columns[0].rows, list[np.ndarray]()
             for column in columns:
                 ends += itertools.accumulate(column.levels, lambda at, level: level[at])
-            self.kept.append(columns)
-            self.starts.append(self.starts[-1] + count)
+            self.kept.append((self.count, columns))
             self.count += count
             packer.add_all(np.diff(np.reshape(ends, (-1, count + 1)).astype(np.int64)))
             yield
-            if self.kept:  # The source may now refill its buffers.
-                self.kept[-1] = [Column(x.values.copy(), x.levels) for x in self.kept[-1]]
+            at, columns = self.kept[-1]  # The source may now refill its buffers.
+            self.kept[-1] = at, [Column(x.values.copy(), x.levels) for x in columns]
 
-    def between(self, start: int, stop: int) -> list[list[Column]]:
-        """These examples, as parts of chunks."""
-        first, last = bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)
+    def between(self, start: int, stop: int) -> list[_Part]:
+        first = bisect.bisect(self.kept, start, key=itemgetter(0)) - 1
+        last = bisect.bisect_left(self.kept, stop, key=itemgetter(0))
         return [
-            [x.take(slice(max(start - at, 0), stop - at)) for x in columns]
-            for at, columns in zip(self.starts[first:last], self.kept[first:last], strict=True)
+            (max(start, at), [x.take(slice(max(start - at, 0), stop - at)) for x in columns])
+            for at, columns in self.kept[first:last]
         ]
 
     def take(self, order: range | np.ndarray) -> list[Flat]:
         if isinstance(order, range):
-            chunks, within = self.between(order.start, order.stop), None
+            parts, within = self.between(order.start, order.stop), None
         else:
-            chunks, within = self.between(order.min(), order.max() + 1), order - order.min()
-        return [_flat(parts, within) for parts in zip(*chunks, strict=True)]
+            parts, within = self.between(order.min(), order.max() + 1), order - order.min()
+        fields = zip(self.schema.fields, *(columns for _, columns in parts), strict=True)
+        return [_flat(field, columns, within) for field, *columns in fields]
 
-    def drop(self, count: int) -> None:
-        self.kept = self.between(count, self.starts[-1])
-        self.starts = [0, *itertools.accumulate(columns[0].rows for columns in self.kept)]
+    def forget_before(self, index: int) -> None:
+        self.kept = self.between(index, self.count)
 
 
-def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
+def _flat(field: Field, parts: Sequence[Column], order: np.ndarray | None) -> Flat:
     values, levels = [part.values for part in parts], parts[0].levels
     if len(parts) > 1:
         each = zip(*(part.levels for part in parts), strict=True)
@@ -105,6 +106,8 @@ def _flat(parts: Sequence[Column], order: np.ndarray | None) -> Flat:
     if order is None:
         return values, levels
     values = list(filter(len, values)) or values[:1]
+    if len({x.dtype for x in values}) > 1:  # Joining hides which were integers.
+        field.check_rounding([x for x in values if x.dtype.kind in "iu"], np.dtype(field.dtype))
     whole = np.concatenate(values) if len(values) > 1 else values[0]
     if not levels:
         return [whole[order]], []

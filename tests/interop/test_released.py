@@ -3,6 +3,7 @@
 Each folder in `released/` was written by `released/write.py` with the version that names it.
 """
 
+import itertools
 import json
 import pickle
 import subprocess
@@ -96,10 +97,27 @@ def test_an_export_runs(release, state):
     assert_same(exported.call(state), write.model(state))
 
 
-@pytest.mark.parametrize("source", stream.SOURCES)
+def stored_streams(version):
+    return json.loads(Path(stream.__file__).with_name(f"stream-{version}.json").read_bytes())
+
+
 @pytest.mark.parametrize("version", range(1, resuming.VERSION + 1))
-def test_a_stored_stream_resumes(version, source):
-    path = Path(stream.__file__).with_name(f"stream-{version}.json")
-    stored, batches = json.loads(path.read_bytes())[source], stream.stream(source)
-    batches.set_state(stored["state"])
-    assert stream.describe(batches) == stored["rest"]
+def test_a_stored_stream_resumes(version):
+    assert {"list", "dict", "bytes"} <= stored_streams(version).keys()
+    for source, stored in stored_streams(version).items():
+        state = stored["state"]
+        assert state["version"] == version
+        for done in range(len(stored["rest"]) + 1):  # And from each state that follows it.
+            first, second = stream.stream(source), stream.stream(source)
+            first.set_state(state)
+            second.set_state(first.get_state())
+            assert stream.describe(second) == stored["rest"][done:]
+            assert stream.describe(itertools.islice(first, 1)) == stored["rest"][done : done + 1]
+            state = first.get_state()
+
+
+@pytest.mark.parametrize("source", stream.SOURCES)
+def test_a_change_to_the_state_of_a_stream_needs_a_new_version(source):
+    batches = stream.stream(source)
+    list(itertools.islice(batches, 5))
+    assert batches.get_state() == stored_streams(resuming.VERSION)[source]["state"]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 
 import grain
 import jax
@@ -199,8 +200,8 @@ def test_the_rows_that_are_skipped_are_not_converted(kind, tmp_path):
     stream = js.batches(
         pq.ParquetFile(tmp_path / "x") if kind == "parquet" else kind(rows), **SIZES
     )
-    stream.set_state(state_after(1))
-    assert contents(stream) == contents(js.batches(EXAMPLES, **SIZES))[1:]
+    stream.set_state(state_after(3))
+    assert contents(stream) == contents(js.batches(EXAMPLES, **SIZES))[3:]
 
 
 @pytest.mark.parametrize("later", [[1], []])
@@ -244,6 +245,7 @@ def test_the_open_batches_come_before_an_example_that_is_too_large():
         (lambda x: {k: x[k] for k in x if k != "fields"}, ValueError, "damaged"),
         (lambda _: {"next_index": 3}, ValueError, "not from the get_state"),
         (lambda x: {**x, "version": 99}, ValueError, "version 99.*Upgrade"),
+        (lambda x: json.dumps(x).encode()[:-1], ValueError, "damaged"),
         (json.dumps, TypeError, "json.loads"),
     ],
 )
@@ -260,3 +262,26 @@ def test_orbax_stores_a_state(tmp_path):
     with ocp.Checkpointer(ocp.JsonCheckpointHandler()) as checkpointer:
         checkpointer.save(tmp_path / "x", args=ocp.args.JsonSave(state))
         assert checkpointer.restore(tmp_path / "x") == state
+
+
+@pytest.mark.parametrize("source", [pipeline, loader, lambda: EXAMPLES, lambda: TABLE])
+def test_grain_checkpoints_a_stream(source, tmp_path):
+    stream, resumed = (js.batches(source(), **SIZES, open_batches=2) for _ in range(2))
+    list(itertools.islice(stream, 3))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(0, args=ocp.args.Composite(data=grain.checkpoint.CheckpointSave(stream)))
+        expected = contents(stream)  # Reading on must not change what is being saved.
+        manager.wait_until_finished()
+        restore = grain.checkpoint.CheckpointRestore(resumed)
+        manager.restore(0, args=ocp.args.Composite(data=restore))
+    assert expected
+    assert contents(resumed) == expected
+
+
+def test_a_state_acts_as_a_plain_dict():
+    state = state_after(3)
+    plain = json.loads(json.dumps(state))
+    assert state == plain
+    assert jax.tree.leaves_with_path(state) == jax.tree.leaves_with_path(plain)
+    assert b"jaxseq" not in pickle.dumps(state)
+    assert pickle.loads(pickle.dumps(state)) == plain

@@ -273,6 +273,13 @@ def test_integers_and_floats_mix_as_in_json(seqs):
         assert batch.data["x"].dtype == batch.data["y"].dtype == np.float32
 
 
+@pytest.mark.parametrize("options", [{}, {"open_batches": 2}, {"num_shards": 2}], ids=str)
+def test_an_integer_that_a_later_table_would_round_is_refused(options):
+    source = [pa.table({"x": [[2**24 + 1]]}), pa.table({"x": [[0.5]]})]
+    with pytest.raises(ValueError, match="integer 16777217"):
+        next(js.batches(source, capacity={"x": 4}, num_sequences=2, **options))
+
+
 def test_a_float_after_an_integer_batch_says_how_to_fix_the_dtype():
     rows = [{"x": [1]}] * 3 + [{"x": [2.5]}]
     for source in (rows, [pa.Table.from_pylist([row]) for row in rows]):

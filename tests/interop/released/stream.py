@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import math
 import sys
 from pathlib import Path
+
+import numpy as np
 
 import jaxseq as js
 
@@ -30,10 +33,23 @@ class Source:
         self.index = state[0] if self.as_bytes else state["index"]
 
 
+class Typed(Source):
+    """Its state has every type that JSON would change. Since version 2."""
+
+    def get_state(self):
+        values = np.int16(self.index), np.array([[1.5, 2]], np.float32), b"\xff", -math.inf
+        return {0: self.index, (1, "a"): [values, None, True]}
+
+    def set_state(self, state):
+        self.index = state[0]
+        assert repr(state) == repr(self.get_state())
+
+
 SOURCES = {
     "list": lambda: list(Source(False)),
     "dict": lambda: Source(False),
     "bytes": lambda: Source(True),
+    "typed": lambda: Typed(False),
 }
 
 
