@@ -6,6 +6,9 @@ from typing import Any, Protocol
 from jaxseq._base import checks
 from jaxseq._data.stream import Stream
 
+# Far beyond any real batch. The packer takes time and memory for each shard and each sequence.
+_MAX_SHARDS, _MAX_SEQUENCES = 2**20, 2**26
+
 
 class _Table(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
@@ -15,6 +18,22 @@ def _capacities(name: Any, capacity: Any) -> tuple[int, ...]:
     given = capacity if isinstance(capacity, list | tuple) and capacity else [capacity]
     checks.check_levels(len(given), f"The number of levels in capacity[{name!r}]")
     return tuple(checks.as_size(size, f"capacity[{name!r}]") for size in given)
+
+
+def _check_totals(capacity: dict[Any, tuple[int, ...]], rows: int, shards: int | None) -> None:
+    totals = [("num_shards", shards or 1, _MAX_SHARDS, "shards")]
+    times, factor = ("num_shards * ", shards) if shards else ("", 1)
+    totals.append((f"{times}num_sequences", factor * rows, _MAX_SEQUENCES, "sequences"))
+    for name, (*outer, slots) in capacity.items():
+        label = f"{times}capacity[{name!r}]"
+        totals += [(label, factor * size, _MAX_SEQUENCES, "sequences") for size in outer]
+        totals.append((label, factor * slots, checks.MAX_SIZE, "slots"))
+    for label, total, limit, unit in totals:
+        if total > limit:
+            raise ValueError(
+                f"{label} is {total}, but a batch may have at most {limit} {unit}. "
+                "Use smaller batches."
+            )
 
 
 def batches(
@@ -46,7 +65,8 @@ def batches(
     Returns:
         An iterator of `Batch`. Its `get_state()` gives a small dict that JSON can store. After
         `set_state(state)`, a stream with the same source and arguments yields the batches that
-        would have followed.
+        would have followed. It refuses a source whose last examples before that point differ.
+        After an error, every `next` raises until `set_state` is called.
 
     Example:
         >>> rows = [{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}, {"ids": [4, 5], "y": 1}]
@@ -66,10 +86,13 @@ def batches(
             f"got {capacity!r}."
         )
     shards = None if num_shards is None else checks.as_size(num_shards, "num_shards", minimum=1)
+    rows = checks.as_size(num_sequences, "num_sequences", minimum=1)
+    capacities = {name: _capacities(name, sizes) for name, sizes in capacity.items()}
+    _check_totals(capacities, rows, shards)
     return Stream(
         examples,
-        {name: _capacities(name, sizes) for name, sizes in capacity.items()},
-        num_sequences=checks.as_size(num_sequences, "num_sequences", minimum=1),
+        capacities,
+        num_sequences=rows,
         num_shards=shards,
         open_batches=checks.as_size(open_batches, "open_batches", minimum=1),
     )

@@ -141,3 +141,33 @@ def test_nested_fields():
 def test_errors_name_the_example_and_the_field(bad, message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         list(js.batches([{"x": [1], "y": 0}] * 3 + [bad], capacity={"x": 4}, num_sequences=2))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"num_shards": 10**9}, "num_shards is 1000000000"),
+        ({"num_sequences": 10**9}, "num_sequences is 1000000000"),
+        ({"num_shards": 10**4, "num_sequences": 10**5}, "num_shards * num_sequences is"),
+        ({"num_shards": 10**4, "capacity": {"x": 10**6}}, "num_shards * capacity['x'] is"),
+        ({"capacity": {"x": (10**9, 4)}}, "capacity['x'] is 1000000000"),
+    ],
+)
+def test_impossible_sizes_are_refused_at_the_call(sizes, message):
+    with pytest.raises(ValueError, match=re.escape(message) + ".*at most"):
+        js.batches([], **{"capacity": {"x": 1}, "num_sequences": 1} | sizes)
+
+
+def test_a_batch_that_its_trailing_shape_makes_too_large_is_refused():
+    stream = js.batches([{"x": np.ones((1, 2**20))}], capacity={"x": 2**30}, num_sequences=1)
+    with pytest.raises(ValueError, match=r"Field 'x' would take 4194304 GiB.*Lower its capacity"):
+        next(stream)
+
+
+def test_open_batches_cost_nothing_until_they_open():
+    tracemalloc.start()
+    stream = js.batches(EXAMPLES, **SIZES, num_shards=2, open_batches=2 * 10**9)
+    count, peak = sum(batch.mask.sum() for batch in stream), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == len(EXAMPLES)
+    assert peak < 10**7
