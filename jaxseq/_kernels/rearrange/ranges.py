@@ -4,6 +4,7 @@ Output slot `j` of sequence `i` reads `starts[i] + (j - offsets[i])`.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,25 +16,29 @@ from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.scatter.gather_scatter import gather
 
-Ranges = tuple[Array, Array]
-"""Starts and lengths. A negative length marks an invalid sequence."""
+
+class Ranges(NamedTuple):
+    """Where each sequence lies in a buffer. Unlike offsets, these may leave gaps."""
+
+    starts: Array
+    lengths: Array  # Negative for an invalid sequence.
 
 
 def from_offsets(offsets: Array) -> Ranges:
-    return offsets[:-1], offset_math.lengths(offsets)
+    return Ranges(offsets[:-1], offset_math.lengths(offsets))
 
 
 def checked(offsets: Array, capacity: int) -> Ranges:
     """`from_offsets`, with the sequences that overrun the buffer marked invalid."""
     starts, lengths = from_offsets(offsets)
-    return starts, where_rows(validity.is_readable(offsets, capacity), lengths, -1)
+    return Ranges(starts, where_rows(validity.is_readable(offsets, capacity), lengths, -1))
 
 
 def readable(offsets: Array, capacity: int) -> Ranges:
     """`from_offsets`, with the sequences that overrun the buffer made empty."""
     starts, lengths = from_offsets(offsets)
     is_readable = validity.is_readable(offsets, capacity)
-    return where_rows(is_readable, starts), where_rows(is_readable, lengths)
+    return Ranges(where_rows(is_readable, starts), where_rows(is_readable, lengths))
 
 
 def source_slots(starts: Array, offsets: Array, capacity: int) -> Array:
@@ -48,22 +53,21 @@ def read(x: Array, source: Array, *, repeats: int | None) -> Array:
     return where_rows(source < len(x), rows, dtypes.missing(x.dtype))
 
 
-def _concatenate(ranges: Ranges, capacity: int) -> tuple[Array, Array]:
+def _concatenate(starts: Array, lengths: Array, capacity: int) -> tuple[Array, Array]:
     """The source of each slot, and the offsets."""
-    starts, lengths = ranges
     offsets = validity.from_lengths(lengths, capacity)
     return source_slots(starts, offsets, capacity), offsets
 
 
-def pack(x: Array, ranges: Ranges, capacity: int) -> tuple[Array, Array]:
+def pack(x: Array, ranges: tuple[Array, Array], capacity: int) -> tuple[Array, Array]:
     """Makes a sequence of each of the `ranges`, which do not overlap."""
-    source, offsets = _concatenate(ranges, capacity)
+    source, offsets = _concatenate(*ranges, capacity)
     return read(x, source, repeats=1), offsets
 
 
 def select(
     x: Array,
-    levels: Sequence[Ranges],
+    levels: Sequence[tuple[Array, Array]],
     index: Array,
     capacities: Sequence[int],
     bad_batch: Array | bool,
@@ -74,7 +78,8 @@ def select(
     result = []
     for (starts, lengths), capacity in zip(levels, capacities, strict=True):
         lengths = where_rows(in_range(index, len(starts)), take_rows(lengths, index))
-        index, offsets = _concatenate((take_rows(starts, index), lengths), capacity)
+        # The slots of one level are the sequences of the next.
+        index, offsets = _concatenate(take_rows(starts, index), lengths, capacity)
         result.append(validity.invalidate(offsets, capacity, bad_batch=bad_batch))
     return read(x, index, repeats=repeats), result
 
@@ -92,7 +97,7 @@ def in_joined_buffer(offsets: Sequence[Array], capacities: Sequence[int]) -> lis
     """The ranges of several batches once their buffers, tails included, are concatenated."""
     bases = [sum(capacities[:i]) for i in range(len(capacities))]
     ranges = map(checked, offsets, capacities)
-    return [(starts + base, lengths) for (starts, lengths), base in zip(ranges, bases, strict=True)]
+    return [x._replace(starts=x.starts + base) for x, base in zip(ranges, bases, strict=True)]
 
 
 def compact(keep: Array, offsets: Array, capacity: int) -> tuple[Array, Array]:
