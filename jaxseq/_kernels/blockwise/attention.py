@@ -17,7 +17,7 @@ A tile has T queries in H heads, and S keys in G heads.
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,20 @@ from jaxseq._base.tracing.transforms import PyTree, custom_jvp
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.blockwise import tiles
 from jaxseq._kernels.blockwise.derivatives import jvp_from_backward
-from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
-from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
+from jaxseq._kernels.blockwise.loop import ReduceLanes, Reduction, reduce_tiles
+from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling, Window
 from jaxseq._kernels.rearrange.ranges import Ranges
 
 # The bound on S - m. It is not zero, as `minimum` halves the derivative at a tie.
 _MAX_EXPONENT = 2**-10
+
+
+class _Softmax(NamedTuple):
+    """The online softmax of a block of queries."""
+
+    out: Array  # [H, T, E]: O, not yet divided by l.
+    row_max: Array  # [H, T]: m.
+    row_sum: Array  # [H, T]: l.
 
 
 def _modify(tile: Tile, window: Window, scores: Array, score_mod: Any, *data: PyTree) -> Array:
@@ -47,6 +55,7 @@ def _modify(tile: Tile, window: Window, scores: Array, score_mod: Any, *data: Py
     # score_mod may be NaN on masked pairs, and masking its result would not keep that out of the
     # gradients. So they all get the arguments of one unmasked pair, in the first column.
     first = tile.columns.indices[0] - tile.positions[0]
+    # The first row whose window reaches that column.
     row = jnp.int32(0) if window.right is None else first - window.right
 
     def per_query(x: Array) -> Array:
@@ -79,8 +88,8 @@ class _Flash:
     """Its inputs are `Sides((q, q_data), (k, v, k_data), (scale, score_mod, seeds))`."""
 
     tiling: Tiling
-    groups: int
-    rate: float
+    groups: int  # G.
+    rate: float  # Of dropout.
     precision: Any
     dtype: np.dtype  # For the operands of products.
 
@@ -102,16 +111,17 @@ class _Flash:
         """Draws by hashing a pair's head and slots, so that every pass drops the same pairs."""
         if seeds is None:
             return x
-        rows, columns = (_hash(edge.slots.astype(np.uint32)[None]) for edge in tile[:2])
+        rows, columns = (_hash(x.slots.astype(np.uint32)[None]) for x in (tile.rows, tile.columns))
         bits = _hash(_hash(rows ^ seeds[0])[:, :, None] + _hash(columns ^ seeds[1])[:, None])
         kept = bits >= np.uint32(self.rate * (2**32 - 1))
-        return jnp.where(kept, x / ((1 - self.rate) or math.inf), 0)
+        return jnp.where(kept, x / ((1 - self.rate) or math.inf), 0)  # The rate may be 1.
 
-    def init(self, zeros: Sides) -> Any:
+    def init(self, zeros: Sides) -> _Softmax:
+        """The maximum starts finite, as S - m would be NaN where both are -inf."""
         out, row_max, row_sum = zeros.rows
-        return out, row_max[..., 0] + np.finfo(row_max.dtype).min, row_sum[..., 0]
+        return _Softmax(out, row_max[..., 0] + np.finfo(row_max.dtype).min, row_sum[..., 0])
 
-    def forward(self, state: Any, tile: Tile, blocks: Sides) -> Any:
+    def forward(self, state: _Softmax, tile: Tile, blocks: Sides) -> tuple[_Softmax, PyTree]:
         out, row_max, row_sum = state
         (q, q_data), (k, v, k_data), (scale, score_mod, seeds) = blocks
         s = self.scores(tile, q, k, scale)
@@ -120,21 +130,22 @@ class _Flash:
         p, correction = jnp.exp(s - new_max[..., None]), jnp.exp(row_max - new_max)
         row_sum = correction * row_sum + p.sum(-1)
         pv = self.dot(tile, self.dtype, self.dropout(p, tile, seeds), v, "nn")
-        return (correction[..., None] * out + pv, new_max, row_sum), ()
+        return _Softmax(correction[..., None] * out + pv, new_max, row_sum), ()
 
-    def merge(self, state: Any, reduce: Any) -> Any:
+    def merge(self, state: _Softmax, reduce: ReduceLanes) -> _Softmax:
         out, row_max, row_sum = state
         new_max = reduce(jnp.max, row_max, -np.inf)
         correction = jnp.exp(row_max - new_max)
         out = reduce(jnp.sum, correction[..., None] * out, 0)
-        return out, new_max, reduce(jnp.sum, correction * row_sum, 0)
+        return _Softmax(out, new_max, reduce(jnp.sum, correction * row_sum, 0))
 
-    def finish(self, state: Any) -> Sides:
+    def finish(self, state: _Softmax) -> Sides:
         out, row_max, row_sum = state
         out = where_rows(row_sum != 0, out / _or_one(row_sum)[..., None])
         return Sides((out, row_max[..., None], row_sum[..., None]))
 
     def backward(self, tile: Tile, blocks: Sides, residuals: Sides, cotangents: Sides) -> Sides:
+        """One tile's terms of the gradients, in the structure of the inputs."""
         (q, q_data), (k, v, k_data), (scale, score_mod, seeds) = blocks
         row_max, (d_out, delta) = residuals.rows, cotangents.rows
         modify = functools.partial(_modify, tile, self.tiling.window)
@@ -149,7 +160,8 @@ class _Flash:
         dp = self.dropout(dot(d_out, v, "nt"), tile, seeds)
         ds, d_score_mod, d_q_data, d_k_data = modify_vjp(p * tile.rounded(dp - delta, dtype))
         dq, dk = dot(ds, k, "nn"), dot(ds, q, "tn") * scale
-        shared = (dq * q).sum(), d_score_mod, seeds  # Integers are placeholders.
+        d_scale = (dq * q).sum()  # Σ dS ∘ Q Kᵀ, as `dq` is still dS K.
+        shared = d_scale, d_score_mod, seeds  # The seeds have no gradient, and only hold its place.
         return Sides((dq * scale, d_q_data), (dk, dv, d_k_data), shared)
 
 
@@ -160,27 +172,40 @@ def _or_one(row_sum: Array) -> Array:
 
 def _like(inputs: Sides, statistics: int) -> Sides:
     """A result `[Nq, H, E]`, and some `statistics` `[Nq, H, 1]`."""
-    q, v = inputs.rows[0], inputs.columns[1]
+    (q, _), (_, v, _) = inputs.rows, inputs.columns
     shapes = [(*q.shape[:2], size) for size in [v.shape[2]] + [1] * statistics]
     return Sides(tuple(jax.ShapeDtypeStruct(x, dtypes.accumulator(q.dtype)) for x in shapes))
 
 
 @custom_jvp
-def _attend(ranges: tuple[Ranges, Ranges], inputs: Sides, *, flash: _Flash) -> Any:
+def _attend(pairs: SequencePairs, inputs: Sides, *, flash: _Flash) -> Any:
     """O, m and l."""
     reduction = Reduction(flash.tiling, flash.init, flash.forward, flash.finish, flash.merge)
-    return reduce_tiles(reduction, ranges, inputs, _like(inputs, 2)).rows
+    return reduce_tiles(reduction, pairs, inputs, _like(inputs, statistics=2)).rows
 
 
 def _attend_jvp(primals: Any, tangents: Any, *, flash: _Flash) -> Any:
-    ranges, inputs = primals
-    out, row_max, row_sum = results = _attend(ranges, inputs, flash=flash)
-    # The tangents of P V and of -rowsum(P) for a fixed m, whose cotangents are dO and delta.
-    operands = ranges, inputs, Sides(row_max), tangents[1], _like(inputs, 1)
-    pv_dot, sum_dot = jvp_from_backward(flash.backward, flash.tiling, *operands).rows
-    # Neither O nor m + log(l) depends on m, which may therefore count as a constant.
-    out_dot = (pv_dot + out * sum_dot) / _or_one(row_sum)
-    return results, (out_dot, jnp.zeros_like(row_max), -sum_dot)
+    """Neither O nor m + log(l) depends on m, which may therefore count as a constant. Then
+
+        O = P V / l    l = rowsum(P)    O_dot = ((P V)_dot - O l_dot) / l.
+
+    `backward` gives P the cotangent dO Vᵀ - delta, so it is the VJP of the pair (P V, -l), with
+    the cotangents (dO, delta). Its transpose is that pair's JVP, and gives (P V)_dot and -l_dot.
+    In reverse mode JAX transposes the line for O_dot, which divides dO by l and computes delta.
+    """
+    (pairs, inputs), (_, input_dots) = primals, tangents
+    out, row_max, row_sum = results = _attend(pairs, inputs, flash=flash)
+    pv_dot, minus_sum_dot = jvp_from_backward(
+        flash.backward,
+        flash.tiling,
+        pairs,
+        inputs,
+        residuals=Sides(rows=row_max),
+        tangents=input_dots,
+        like=_like(inputs, statistics=1),
+    ).rows
+    out_dot = (pv_dot + out * minus_sum_dot) / _or_one(row_sum)
+    return results, (out_dot, jnp.zeros_like(row_max), -minus_sum_dot)
 
 
 _attend.defjvp(_attend_jvp, symbolic_zeros=True)
@@ -188,7 +213,7 @@ _attend.defjvp(_attend_jvp, symbolic_zeros=True)
 
 def attend(
     qkv: tuple[Array, Array, Array],
-    ranges: tuple[Ranges, Ranges],
+    ranges: tuple[tuple[Array, Array], tuple[Array, Array]],
     data: tuple[PyTree, PyTree],
     scale: Array,
     score_mod: Any,
@@ -200,16 +225,17 @@ def attend(
 ) -> tuple[Array, Array]:
     """The result `[Nq, H, E]` and the logsumexp `[Nq, H]`, in the dtype of `scale`.
 
-    q, k and v have that dtype or half precision. `score_mod` takes a score, its head, and a list of
-    the two positions and the two rows of `data`.
+    q, k and v have that dtype or half precision. `ranges` and `data` hold those of the queries and
+    those of the keys. `score_mod` takes a score, its head, and a list of the two positions and the
+    two rows of `data`.
     """
-    (q, k, v), heads = qkv, qkv[0].shape[1]
+    (q, k, v), (q_data, k_data), heads = qkv, data, qkv[0].shape[1]
     seeds = None if key is None else jax.random.bits(key, (2, heads, 1), np.uint32)
     shared = scale, jax.tree.map(dtypes.widen, score_mod), seeds
     dtype = tiles.operand_dtype(qkv, precision)
-    flash = _Flash(Tiling(512, 128, heads, window), k.shape[1], dropout, precision, dtype)
-    out, row_max, row_sum = _attend(
-        ranges, Sides((q, data[0]), (k, v, data[1]), shared), flash=flash
-    )
+    tiling = Tiling(max_height=512, max_width=128, min_edge=32, depth=heads, window=window)
+    flash = _Flash(tiling, groups=k.shape[1], rate=dropout, precision=precision, dtype=dtype)
+    pairs = SequencePairs(*(Ranges(*side) for side in ranges))
+    out, row_max, row_sum = _attend(pairs, Sides((q, q_data), (k, v, k_data), shared), flash=flash)
     logsumexp = jnp.where(row_sum == 0, -np.inf, row_max + jnp.log(_or_one(row_sum)))
     return out, logsumexp[..., 0]

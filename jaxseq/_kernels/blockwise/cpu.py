@@ -4,24 +4,29 @@ from jax import Array, lax
 
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import row_count, take_rows, where_rows
+from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._kernels.blockwise.schedule import MAX_LANES, StepShape, one_lane, power_of_two
 from jaxseq._kernels.blockwise.tiles import Edge, Sides, Tiling
 
 _STEP_ELEMENTS = 2**20
+_TILES_PER_EDGE = 4  # Of a sequence of the mean length, whose last tiles are partly padding.
 
 
 def step_shape(
     tiling: Tiling, batch: int, inputs: Sides, results: Sides, can_merge: bool
 ) -> StepShape:
-    """A sequence of the mean length gets several tiles."""
-    rows, columns = (row_count(side) / batch for side in inputs[:2])
-    height = power_of_two(max(rows / 4, min(rows, tiling.min_edge)), tiling.height)
-    width = power_of_two(max(columns / 4, min(columns, tiling.min_edge)), tiling.width)
+    """As many lanes as stay in cache. Keys are never split."""
+
+    def edge(side: PyTree, limit: int) -> int:
+        mean = row_count(side) / batch
+        return power_of_two(max(mean / _TILES_PER_EDGE, min(mean, tiling.min_edge)), limit)
+
+    height, width = edge(inputs.rows, tiling.max_height), edge(inputs.columns, tiling.max_width)
     shape, per_lane = one_lane(tiling, height, width, batch, inputs, results)
     elements = _STEP_ELEMENTS
-    if rows <= shape.height < shape.width:  # With a lane a sequence, a long one idles the rest.
-        elements //= 8
-    lanes = max(elements // per_lane, 2 if tiling.height == 1 else 1)  # One product uses one core.
+    if row_count(inputs.rows) / batch <= shape.height < shape.width:
+        elements //= 8  # Each lane has a whole sequence, so a long one idles the rest.
+    lanes = max(elements // per_lane, 2 if tiling.single_row else 1)  # One product uses one core.
     return shape._replace(lanes=min(lanes, shape.blocks, MAX_LANES))
 
 

@@ -1,12 +1,21 @@
 """Forward mode and higher orders from a backward pass alone, as one JAX primitive.
 
-A backward pass is a sum over tiles, `y = Σ L(tile, primals) x`, and is linear in the cotangents x.
-Its transpose is the JVP, and its own derivatives are such sums again. So every order runs on the
-same loop, and recomputes its tiles instead of storing them.
+A backward pass is a sum over tiles that is linear in the cotangents x:
+
+    y = Σ L(tile, primals) x.
+
+The primitive computes such a *tile sum*, with L or with its transpose, and each rule binds another:
+
+    transpose   x = Σ L(tile, primals)ᵀ y. Of a backward pass, that is the JVP.
+    JVP         y_dot = Σ J(tile, primals, x) (primals_dot, x_dot), with J the Jacobian of a term.
+                So the old primals and x are the new primals, and their tangents are the new x.
+    vmap        The same sum. It records which operands are mapped, and maps the loop when it runs.
+
+So every order runs on the same loop, and recomputes its tiles instead of storing them.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -16,32 +25,11 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxseq._base.tracing.transforms import PyTree, is_zero, vary_like
 from jaxseq._kernels.blockwise import loop
-from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling
-from jaxseq._kernels.rearrange.ranges import Ranges
-
-
-class _TileSum(NamedTuple):
-    """The primitive's operands are the leaves of `(ranges, primals, x)`."""
-
-    backward: Callable[[Tile, Sides, Sides], Sides]  # Of a tile, its primals and cotangents.
-    transposed: bool
-    tiling: Tiling
-    operands: Any = None  # Their tree structure.
-    results: Any = None
-    like: tuple[jax.ShapeDtypeStruct, ...] = ()
-    in_axes: tuple[tuple[int | None, ...], ...] = ()  # Of each `vmap`. All of them map x and y.
-
-    def terms(self, tile: Tile, blocks: Sides) -> Sides:
-        primals, x = _unzip(blocks)
-        backward = functools.partial(self.backward, tile, primals)
-        if not self.transposed:
-            return backward(x)
-        sizes = len(tile.rows.slots), len(tile.columns.slots)
-        zeros = loop.zero_blocks(self.results.unflatten(self.like), *sizes)
-        return cast(Sides, jax.vjp(backward, zeros)[1](x)[0])
+from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling
 
 
 def _zip(first: Sides, second: Sides) -> Sides:
+    """Both, as the loop's inputs: each side holds a pair."""
     return Sides(*zip(first, second, strict=True))
 
 
@@ -50,25 +38,88 @@ def _unzip(both: Sides) -> tuple[Sides, Sides]:
     return Sides(*first), Sides(*second)
 
 
-def _select(tree: PyTree, chosen: Sequence[bool]) -> PyTree:
-    """`tree`, with None for the leaves that are not chosen."""
-    leaves, structure = jax.tree.flatten(tree)
-    kept = [x if keep else None for x, keep in zip(leaves, chosen, strict=True)]
-    return jax.tree.unflatten(structure, kept)
+class _Operands(NamedTuple):
+    """The primitive's operands, or a tangent, shape or flag for each of them."""
+
+    pairs: SequencePairs
+    primals: Sides
+    x: Sides
+
+    @property
+    def inputs(self) -> Sides:
+        """What the loop cuts into blocks."""
+        return _zip(self.primals, self.x)
 
 
-def _bind(params: _TileSum, operands: Any, like: Sides) -> list[Array]:
-    leaves, structure = jax.tree.flatten(operands)
-    shapes, results = jax.tree.flatten(like)
-    params = params._replace(operands=structure, results=results, like=tuple(shapes))
-    return list(_tile_sum_p.bind(*vary_like(leaves), params=params))
+class _Terms(NamedTuple):
+    """What each tile adds: L x, or Lᵀ x if `transposed`."""
+
+    backward: Callable[[Tile, Sides, Sides], Sides]  # `(tile, primals, x) -> L x`.
+    tiling: Tiling
+    transposed: bool
+
+
+class _TileSum(NamedTuple):
+    """The primitive's parameters. They must be hashable, so their pytrees are flattened."""
+
+    terms: _Terms
+    operand_tree: Any
+    result_tree: Any
+    result_shapes: tuple[jax.ShapeDtypeStruct, ...]  # Without the axes of `vmap`.
+    mapped: tuple[tuple[bool, ...], ...]
+    """For each `vmap`, outermost first, which operands have its axis. All of x and y do."""
+
+    def operands(self, leaves: Iterable[Any]) -> _Operands:
+        return cast(_Operands, self.operand_tree.unflatten(leaves))
+
+    def results(self, leaves: Iterable[Any]) -> Sides:
+        return cast(Sides, self.result_tree.unflatten(leaves))
+
+    @property
+    def like(self) -> Sides:
+        return self.results(self.result_shapes)
+
+    def term(self, tile: Tile, blocks: Sides) -> Sides:
+        primals, x = _unzip(blocks)
+        backward = functools.partial(self.terms.backward, tile, primals)
+        if not self.terms.transposed:
+            return backward(x)
+        # The VJP of a linear function is its transpose, at any point.
+        zeros = loop.zero_blocks(self.like, len(tile.rows.slots), len(tile.columns.slots))
+        return cast(Sides, jax.vjp(backward, zeros)[1](x)[0])
+
+
+def _mapping_all_of(x: Sides, mapped: _Operands) -> tuple[bool, ...]:
+    """The flags of one `vmap`. It maps all of `x`, so that a transpose need not sum over it."""
+    return tuple(jax.tree.leaves(mapped._replace(x=jax.tree.map(lambda _: True, x))))
+
+
+def _tile_sum(
+    terms: _Terms, operands: _Operands, like: Sides, mapped: Sequence[_Operands] = ()
+) -> Sides:
+    """Binds the primitive. `mapped` flags the pairs and primals that each `vmap` maps."""
+    leaves, operand_tree = jax.tree.flatten(operands)
+    shapes, result_tree = jax.tree.flatten(like)
+    flags = tuple(_mapping_all_of(operands.x, each) for each in mapped)
+    params = _TileSum(terms, operand_tree, result_tree, tuple(shapes), flags)
+    return params.results(_tile_sum_p.bind(*vary_like(leaves), params=params))
+
+
+def _is_perturbed(tangent: Any) -> bool:
+    return not (is_zero(tangent) or type(tangent) is ad.Zero or tangent.dtype == jax.float0)
+
+
+def _select(tree: PyTree, flags: PyTree) -> PyTree:
+    """`tree`, with None for each leaf whose flag is false."""
+    return jax.tree.map(lambda x, keep: x if keep else None, tree, flags)
 
 
 def jvp_from_backward(
     backward: Callable[[Tile, Sides, Sides, Sides], Sides],
     tiling: Tiling,
-    ranges: tuple[Ranges, Ranges],
+    pairs: SequencePairs,
     inputs: Sides,
+    *,
     residuals: Sides,
     tangents: Sides,
     like: Sides,
@@ -77,101 +128,111 @@ def jvp_from_backward(
 
     `backward(tile, inputs, residuals, cotangents)` gives one tile's terms of the inputs' gradients.
     """
-    perturbed = [not is_zero(x) and x.dtype != jax.float0 for x in jax.tree.leaves(tangents)]
+    perturbed = jax.tree.map(_is_perturbed, tangents)
 
     def gradients(tile: Tile, primals: Sides, cotangents: Sides) -> Any:
         return _select(backward(tile, *_unzip(primals), cotangents), perturbed)
 
-    operands = ranges, _zip(inputs, residuals), _select(tangents, perturbed)
-    results = _bind(_TileSum(gradients, True, tiling), operands, like)
-    return cast(Sides, jax.tree.unflatten(jax.tree.structure(like), results))
+    operands = _Operands(pairs, _zip(inputs, residuals), _select(tangents, perturbed))
+    return _tile_sum(_Terms(gradients, tiling, transposed=True), operands, like)
 
 
-def _run(*operands: Array, params: _TileSum) -> list[Array]:
-    def run(*operands: Array) -> list[Array]:
-        ranges, *inputs = params.operands.unflatten(operands)
-        like = params.results.unflatten(params.like)
-        sums = loop.reduce_tiles(
-            loop.summed(params.tiling, params.terms), ranges, _zip(*inputs), like
-        )
+def _in_axes(mapped: Iterable[bool]) -> tuple[int | None, ...]:
+    return tuple(0 if is_mapped else None for is_mapped in mapped)
+
+
+def _run(*leaves: Array, params: _TileSum) -> list[Array]:
+    def run(*leaves: Array) -> list[Array]:
+        operands, reduction = params.operands(leaves), loop.summed(params.terms.tiling, params.term)
+        sums = loop.reduce_tiles(reduction, operands.pairs, operands.inputs, params.like)
         return jax.tree.leaves(sums)
 
-    for axes in reversed(params.in_axes):
-        run = jax.vmap(run, axes + (0,) * (len(operands) - len(axes)))
-    return run(*operands)
+    for mapped in reversed(params.mapped):
+        run = jax.vmap(run, _in_axes(mapped))
+    return run(*leaves)
 
 
-def _result_types(*operands: Any, params: _TileSum) -> Any:
-    if any(any(x.sharding.spec) for x in operands):  # Only a trace knows the results' sharding.
-        types = jax.make_jaxpr(functools.partial(_run, params=params))(*operands).out_avals
-        return [x.update(manual_axis_type=operands[0].manual_axis_type) for x in types]
-    mapped = operands[-1].shape[: len(params.in_axes)]
-    plain = {"weak_type": False, "sharding": operands[0].sharding.update(spec=jax.P())}
-    return [operands[0].update(shape=mapped + x.shape, dtype=x.dtype, **plain) for x in params.like]
+def _result_types(*leaves: Any, params: _TileSum) -> Any:
+    first = leaves[0]  # All operands have the same `shard_map` type, and so do the results.
+    if any(any(x.sharding.spec) for x in leaves):  # Only a trace knows the results' sharding.
+        types = jax.make_jaxpr(functools.partial(_run, params=params))(*leaves).out_avals
+        return [x.update(manual_axis_type=first.manual_axis_type) for x in types]
+    sizes = _fully_mapped(leaves).shape[: len(params.mapped)]
+    plain = {"weak_type": False, "sharding": first.sharding.update(spec=jax.P())}
+    return [
+        first.update(shape=sizes + y.shape, dtype=y.dtype, **plain) for y in params.result_shapes
+    ]
+
+
+def _fully_mapped(leaves: Sequence[Any]) -> Any:
+    """An operand that has the axis of every `vmap`: the last, as it belongs to x."""
+    return leaves[-1]
 
 
 def _broadcast(x: Array, other: Array, in_axes: Sequence[tuple[int | None, int]]) -> Array:
-    """`x`, with a leading axis for each `vmap`, sharded as that maps `other`."""
+    """`x`, with a leading axis for each `vmap`, sharded as that maps `other`.
 
+    `in_axes` has the axes of the two in each `vmap`, outermost first.
+    """
     return cast(Array, functools.reduce(jax.vmap, reversed(in_axes), lambda x, _: x)(x, other))
 
 
-def _jvp(operands: Any, tangents: Any, *, params: _TileSum) -> Any:
-    def regroup(leaves: Sequence[Any]) -> tuple[Any, Sides]:
-        """The old primals and x together are the new primals."""
-        ranges, *inputs = params.operands.unflatten(leaves)
-        return ranges, _zip(*inputs)
+def _jvp(leaves: Any, dots: Any, *, params: _TileSum) -> Any:
+    def as_x(dot: Any, *mapped: bool) -> Array | None:
+        """A tangent becomes part of x, so it needs the axes that its primal lacks."""
+        in_axes = [(axis, 0) for axis in _in_axes(mapped)]
+        return _broadcast(dot, _fully_mapped(leaves), in_axes) if _is_perturbed(dot) else None
 
-    in_axes = [axes + (0,) * (len(operands) - len(axes)) for axes in params.in_axes]
-    dots = [
-        None
-        if type(dot) is ad.Zero or dot.dtype == jax.float0
-        else _broadcast(dot, operands[-1], [(a[i], 0) for a in in_axes])
-        for i, dot in enumerate(tangents)
-    ]
-    order = jax.tree.leaves(regroup(range(len(operands))))
-    perturbed = [dots[i] is not None for i in jax.tree.leaves(regroup(range(len(operands)))[1])]
+    tangents = params.operands(map(as_x, dots, *params.mapped)).inputs
+    perturbed = params.operands(map(_is_perturbed, dots)).inputs
 
     def backward(tile: Tile, blocks: Sides, cotangents: Sides) -> Sides:
-        def terms(varied: Sides) -> Sides:
-            return params.terms(
-                tile, jax.tree.map(lambda x, y: x if y is None else y, blocks, varied)
-            )
+        """Jᵀ, for the perturbed blocks alone."""
 
-        return cast(Sides, jax.vjp(terms, _select(blocks, perturbed))[1](cotangents)[0])
+        def term(varied: Sides) -> Sides:
+            merged = jax.tree.map(lambda x, new: x if new is None else new, blocks, varied)
+            return params.term(tile, merged)
 
-    axes = tuple(tuple(axes[i] for i in order) for axes in in_axes)
-    jvp = _TileSum(backward, True, params.tiling, in_axes=axes)
-    like = params.results.unflatten(params.like)
-    y_dot = _bind(jvp, (*regroup(operands), regroup(dots)[1]), like)
-    return _tile_sum_p.bind(*operands, params=params), y_dot
+        return cast(Sides, jax.vjp(term, _select(blocks, perturbed))[1](cotangents)[0])
+
+    def next_order(old: _Operands) -> _Operands:
+        return _Operands(old.pairs, primals=old.inputs, x=tangents)
+
+    terms = _Terms(backward, params.terms.tiling, transposed=True)
+    mapped = [next_order(params.operands(flags)) for flags in params.mapped]
+    y_dot = _tile_sum(terms, next_order(params.operands(leaves)), params.like, mapped)
+    return _tile_sum_p.bind(*leaves, params=params), jax.tree.leaves(y_dot)
 
 
-def _transpose(cotangents: Any, *operands: Any, params: _TileSum) -> Any:
-    def shape_of(x: Any) -> jax.ShapeDtypeStruct:
+def _transpose(cotangents: Any, *leaves: Any, params: _TileSum) -> Any:
+    def unmapped_shape(x: Any) -> jax.ShapeDtypeStruct:
         aval = x.aval if ad.is_undefined_primal(x) else x
-        return jax.ShapeDtypeStruct(aval.shape[len(params.in_axes) :], aval.dtype)
+        return jax.ShapeDtypeStruct(aval.shape[len(params.mapped) :], aval.dtype)
 
-    ranges, primals, _ = params.operands.unflatten(operands)
-    like = params.operands.unflatten(map(shape_of, operands))[2]
-    y = params.results.unflatten(map(ad.instantiate_zeros, cotangents))
-    results = _bind(params._replace(transposed=not params.transposed), (ranges, primals, y), like)
-    pairs = zip(operands, [None] * (len(operands) - len(results)) + results, strict=True)
-    return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
+    terms = params.terms._replace(transposed=not params.terms.transposed)
+    d_y = params.results(map(ad.instantiate_zeros, cotangents))
+    operands = params.operands(leaves)._replace(x=d_y)
+    like = params.operands(map(unmapped_shape, leaves)).x
+    mapped = list(map(params.operands, params.mapped))
+    d_x = jax.tree.leaves(_tile_sum(terms, operands, like, mapped))
+    padded = [None] * (len(leaves) - len(d_x)) + d_x  # The leaves of x come last.
+    return [d if ad.is_undefined_primal(x) else None for x, d in zip(leaves, padded, strict=True)]
 
 
-def _batch(_: Any, operands: Any, axes: Any, *, params: _TileSum) -> Any:
-    mapped = [pair for pair in zip(operands, axes, strict=True) if pair[1] is not None]
-    if not mapped:
-        return _tile_sum_p.bind(*operands, params=params), [None] * len(params.like)
-    other, other_axis = mapped[0]
-    fixed = len(operands) - params.operands.children()[2].num_leaves
+def _batch(_: Any, leaves: Any, axes: Any, *, params: _TileSum) -> Any:
+    count = len(params.result_shapes)
+    batched = [(x, axis) for x, axis in zip(leaves, axes, strict=True) if axis is not None]
+    if not batched:
+        return _tile_sum_p.bind(*leaves, params=params), [None] * count
+    other, other_axis = batched[0]
+    flags = params.operands(axis is not None for axis in axes)
+    mapped = _mapping_all_of(flags.x, flags)
     moved = [
-        x if axis is None and i < fixed else _broadcast(x, other, [(axis, other_axis)])
-        for i, (x, axis) in enumerate(zip(operands, axes, strict=True))
+        _broadcast(x, other, [(axis, other_axis)]) if is_mapped else x
+        for x, axis, is_mapped in zip(leaves, axes, mapped, strict=True)
     ]
-    in_axes = tuple(None if axis is None else 0 for axis in axes[:fixed]), *params.in_axes
-    return _tile_sum_p.bind(*moved, params=params._replace(in_axes=in_axes)), [0] * len(params.like)
+    params = params._replace(mapped=(mapped, *params.mapped))
+    return _tile_sum_p.bind(*moved, params=params), [0] * count
 
 
 _tile_sum_p = Primitive("jaxseq_tile_sum")

@@ -5,7 +5,7 @@ a cluster, it only picks candidates, whose distances are then computed by subtra
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,10 @@ from jax import Array, lax
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import any_true, iota, put_rows, reduce_pairwise, take_rows, where_rows
 from jaxseq._base.tracing import loops
-from jaxseq._base.tracing.transforms import custom_jvp, jvp_of_perturbed, max_over_vmap
+from jaxseq._base.tracing.transforms import PyTree, custom_jvp, jvp_of_perturbed, max_over_vmap
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.blockwise.loop import Reduction, reduce_tiles
-from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling, Window
+from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling, Window
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
@@ -31,6 +31,10 @@ _FEW_FEATURES = 8
 _MAX_CANCELLATION = 16
 # Its error, in units of eps (|q|² + |p|²).
 _ERROR_BOUND = 8
+# A round of refinement recomputes 2k distances of each query, within these bounds.
+_MIN_ROUND, _MAX_ROUND = 16, 64
+# Merging into the top k costs as much as hundreds of columns do, so tiles are wide.
+_TILING = Tiling(max_height=128, max_width=2048, min_edge=1024, depth=8)
 
 Parts = tuple[Array, ...]
 """Floats `[..., D]` that add up to the coordinates. Wide integers need two."""
@@ -50,11 +54,39 @@ def _direct_distances(q: Parts, p: Parts) -> Array:
     return reduce_pairwise(jnp.add, squares or [jnp.zeros((len(q[0]), p[0].shape[1]), q[0].dtype)])
 
 
+class _Refinement(NamedTuple):
+    unsettled: Array  # Whether any query needs another round.
+    distances: Array  # [T, S].
+    bounds: Array  # [T, S] lower bounds on the true distances; inf once exact, or if masked.
+
+
+def _refine(q: Parts, p: Parts, distances: Array, norms: Array, mask: Array, k: int) -> Array:
+    """Recomputes the `distances` with the lowest bounds, until k are below all the others."""
+    count = min(max(2 * k, _MIN_ROUND), _MAX_ROUND, distances.shape[1])
+
+    def next_round(state: _Refinement) -> _Refinement:
+        lowest, chosen = top_k.dense_top_k(state.bounds, count, largest=False, axis=1)
+        exact = jnp.square(_difference(tuple(x[:, None] for x in q), take_rows(p, chosen))).sum(2)
+        where = iota(len(chosen))[:, None], chosen
+        limit = lowest[:, -1:]  # No point that is left is nearer. If it is inf, none is left.
+        distances = put_rows(state.distances, where, exact)
+        bounds = put_rows(state.bounds, where, np.inf)
+        settled = (mask & (bounds == np.inf) & (distances <= limit)).sum(1, np.int32)
+        unsettled = max_over_vmap(any_true((settled < k) & (limit[:, 0] < np.inf)))
+        return _Refinement(unsettled, distances, bounds)
+
+    bounds = distances - _ERROR_BOUND * np.finfo(norms.dtype).eps * norms
+    # Where the product overflowed or is NaN, zero is the only bound.
+    bounds = jnp.where(mask, jnp.where((bounds > 0) & (bounds < np.inf), bounds, 0), np.inf)
+    init = _Refinement(jnp.ones((), bool), jnp.maximum(distances, 0), bounds)
+    return loops.while_loop(lambda state: state.unsettled, next_round, init).distances
+
+
 def _expanded_distances(
     q: Parts, p: Parts, tile: Tile, mask: Array, k: int, precision: Any
 ) -> Array:
     """`[T, S]` squared distances by a product. Only each query's k smallest are accurate."""
-    center = tuple(x[:1] for x in q)
+    center = tuple(x[:1] for x in q)  # Norms from the first query cancel less than from the origin.
     centered_q, centered_p = _difference(q, center), _difference(p, center)
     norms = jnp.square(centered_q).sum(1)[:, None] + jnp.square(centered_p).sum(1)[None]
     distances = norms - 2 * jnp.matmul(centered_q, centered_p.T, precision=precision or "highest")
@@ -64,24 +96,7 @@ def _expanded_distances(
     is_self = is_diagonal & (jnp.abs(_difference(q, diagonal_points)).sum(1) == 0)[:, None]
     cancels = mask & ~is_self & ~((distances >= norms / _MAX_CANCELLATION) & jnp.isfinite(norms))
     distances = jnp.where(is_self, 0, distances)
-
-    def refine(carry: Any) -> Any:
-        """Recomputes the candidates with the lowest bounds, until k are below all the others."""
-        _, distances, bounds = carry
-        count = min(np.clip(2 * k, 16, 64), bounds.shape[1])
-        lowest, chosen = top_k.dense_top_k(bounds, int(count), False, 1)
-        exact = jnp.square(_difference(tuple(x[:, None] for x in q), take_rows(p, chosen))).sum(2)
-        where, limit = (iota(len(chosen))[:, None], chosen), lowest[:, -1:]
-        distances, bounds = put_rows(distances, where, exact), put_rows(bounds, where, np.inf)
-        settled = (mask & (bounds == np.inf) & (distances <= limit)).sum(1, np.int32)
-        return max_over_vmap(any_true((settled < k) & (limit[:, 0] < np.inf))), distances, bounds
-
-    def refined() -> Array:
-        bounds = distances - _ERROR_BOUND * np.finfo(norms.dtype).eps * norms
-        bounds = jnp.where(mask, jnp.where((bounds > 0) & (bounds < np.inf), bounds, 0), np.inf)
-        carry = jnp.ones((), bool), jnp.maximum(distances, 0), bounds
-        return loops.while_loop(lambda carry: carry[0], refine, carry)[1]
-
+    refined = functools.partial(_refine, q, p, distances, norms, mask, k)
     return loops.cond(any_true(cancels), refined, lambda: distances)
 
 
@@ -96,18 +111,25 @@ def _as_rank(x: Array, nan_wins: bool) -> Array:
 
 
 def _from_rank(rank: Array) -> Array:
+    """Undoes `_as_rank`."""
     top, size = np.finfo(rank.dtype).max, jnp.abs(rank)
     x = jnp.where(size >= np.nextafter(top, -top), jnp.copysign(np.inf, rank), rank)
     return jnp.where(size == top, np.nan, x)
 
 
-def _search(k: int, dot: bool, exclude_self: bool, precision: Any) -> Reduction:
-    def init(zeros: Sides) -> Any:
-        ranks, indices = zeros.rows
-        return ranks - np.inf, indices - 1
+class _Best(NamedTuple):
+    """`[T, k]`: each query's best points so far, in order."""
 
-    def step(state: Any, tile: Tile, blocks: Sides) -> Any:
-        ranks, indices = state
+    ranks: Array  # Their scores `_as_rank`. A score is a dot product, or a negated distance.
+    indices: Array
+
+
+def _search(k: int, dot: bool, exclude_self: bool, precision: Any) -> Reduction[_Best]:
+    def init(zeros: Sides) -> _Best:
+        ranks, indices = zeros.rows
+        return _Best(ranks - np.inf, indices - 1)
+
+    def step(best: _Best, tile: Tile, blocks: Sides) -> tuple[_Best, PyTree]:
         q, p, _ = blocks
         mask = tile.mask(Window())
         if exclude_self:
@@ -118,20 +140,20 @@ def _search(k: int, dot: bool, exclude_self: bool, precision: Any) -> Reduction:
             scores = -_direct_distances(q, p)
         else:
             scores = -_expanded_distances(q, p, tile, mask, k, precision)
+        # Fused into the concatenation, these would be computed a number at a time.
+        new = materialize(jnp.where(mask, _as_rank(scores, nan_wins=dot), -np.inf))
         # Ties go to the earlier candidate, and so to the lower index.
-        # Fused into the concatenation, the new ones would be computed a number at a time.
-        candidates = [ranks, materialize(jnp.where(mask, _as_rank(scores, dot), -np.inf))]
-        ranks, candidate = top_k.dense_top_k(jnp.concatenate(candidates, 1), k, True, 1)
-        kept = jax.vmap(take_rows)(indices, candidate)
-        return (ranks, jnp.where(candidate < k, kept, candidate - k + tile.columns.indices[0])), ()
+        candidates = jnp.concatenate([best.ranks, new], 1)
+        ranks, chosen = top_k.dense_top_k(candidates, k, largest=True, axis=1)
+        kept = jax.vmap(take_rows)(best.indices, chosen)
+        return _Best(ranks, jnp.where(chosen < k, kept, chosen - k + tile.columns.indices[0])), ()
 
-    def finish(state: Any) -> Sides:
-        ranks, indices = state
-        scores = _from_rank(ranks)
-        return Sides((scores if dot else -scores, where_rows(ranks > -np.inf, indices, -1)))
+    def finish(best: _Best) -> Sides:
+        scores = _from_rank(best.ranks)
+        values = scores if dot else -scores
+        return Sides((values, where_rows(best.ranks > -np.inf, best.indices, -1)))
 
-    # Merging into the top k costs as much as hundreds of columns do, so tiles are wide.
-    return Reduction(Tiling(128, 2048, depth=8, min_edge=1024), init, step, finish)
+    return Reduction(_TILING, init, step, finish)
 
 
 def _recompute(q: Array, points: Array, slots: Array, dot: bool, dtype: np.dtype) -> Array:
@@ -157,8 +179,9 @@ def _differentiable(values: Array, q: Array, points: Array, slots: Array, *, dot
 
 
 def _differentiable_jvp(primals: Any, tangents: Any, *, dot: bool) -> tuple[Array, Array]:
-    recompute = functools.partial(_recompute, slots=primals[3], dot=dot, dtype=primals[0].dtype)
-    dots = jvp_of_perturbed(recompute, primals[1:3], tangents[1:3])
+    (values, q, points, slots), (_, q_dot, points_dot, _) = primals, tangents
+    recompute = functools.partial(_recompute, slots=slots, dot=dot, dtype=values.dtype)
+    dots = jvp_of_perturbed(recompute, (q, points), (q_dot, points_dot))
     return _differentiable(*primals, dot=dot), dots
 
 
@@ -186,11 +209,14 @@ def nearest(
         return (x if dtypes.accumulator(x.dtype) == dtype else x.astype(dtype),)
 
     inputs = lax.stop_gradient(Sides(parts(q), parts(points)))
-    sequences = ranges.readable(offsets[0], len(q)), ranges.readable(offsets[1], len(points))
+    q_offsets, p_offsets = offsets
+    pairs = SequencePairs(
+        ranges.readable(q_offsets, len(q)), ranges.readable(p_offsets, len(points))
+    )
     like = Sides(tuple(jax.ShapeDtypeStruct((len(q), k), x) for x in (dtype, np.int32)))
     search = _search(k, dot, exclude_self, precision)
-    values, indices = reduce_tiles(search, sequences, inputs, like).rows
-    starts = offset_math.expand(offsets[1][:-1], offsets[0], len(q))[:, None]
-    found = (indices >= 0) & offset_math.in_use(offsets[0], len(q))[:, None]
+    values, indices = reduce_tiles(search, pairs, inputs, like).rows
+    starts = offset_math.expand(p_offsets[:-1], q_offsets, len(q))[:, None]
+    found = (indices >= 0) & offset_math.in_use(q_offsets, len(q))[:, None]
     slots = where_rows(found, starts + indices, -1)
     return _differentiable(values, q, points, slots, dot=dot), indices

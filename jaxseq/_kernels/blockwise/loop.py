@@ -11,9 +11,10 @@ blocks to fill an accelerator, so there the keys are split, as in Flash-Decoding
 one tile, and the lanes of one block merge their states.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,27 +25,31 @@ from jaxseq._base.indexing import ceil_div, iota, put_rows, take_rows, where_row
 from jaxseq._base.tracing import loops, platform
 from jaxseq._base.tracing.transforms import PyTree, max_over_vmap
 from jaxseq._kernels.blockwise import cpu, schedule, tiles
-from jaxseq._kernels.blockwise.schedule import Block, sorted_blocks, tiles_at
-from jaxseq._kernels.blockwise.tiles import Edge, Sides, Tile, Tiling
+from jaxseq._kernels.blockwise.schedule import Block, Schedule, StepShape
+from jaxseq._kernels.blockwise.tiles import Edge, SequencePairs, Sides, Tile, Tiling
 from jaxseq._kernels.offsets import offset_math
-from jaxseq._kernels.rearrange.ranges import Ranges
+
+State = TypeVar("State")
+"""A pytree with what a block of rows has accumulated so far."""
+ReduceLanes = Callable[[Callable[..., Array], Array, Any], Array]
+"""`(op, x, identity)`: gives each lane the reduction of `x` over the lanes of its block."""
 
 
-class Reduction(NamedTuple):
+class Reduction(NamedTuple, Generic[State]):
     """What the loop computes for one block of rows. It sees arrays widened, and `as_block`."""
 
     tiling: Tiling
-    init: Callable[[Sides], Any]
+    init: Callable[[Sides], State]
     """The first state, given zeros like a block of the results."""
-    step: Callable[[Any, Tile, Sides], tuple[Any, PyTree]]
+    step: Callable[[State, Tile, Sides], tuple[State, PyTree]]
     """The next state, and what to add to the results of the columns. A tile may be all padding."""
-    finish: Callable[[Any], Sides]
+    finish: Callable[[State], Sides]
     """The results of the rows, and what to add to the shared ones."""
-    merge: Callable[[Any, Any], Any] | None = None
-    """Given all lanes' states and `reduce(op, x, identity)` over each block's lanes, its state."""
+    merge: Callable[[State, ReduceLanes], State] | None = None
+    """From the states of all lanes to those of their blocks. Without it, keys are never split."""
 
 
-def summed(tiling: Tiling, terms: Callable[[Tile, Sides], Sides]) -> Reduction:
+def summed(tiling: Tiling, terms: Callable[[Tile, Sides], Sides]) -> Reduction[Sides]:
     """Adds up the `terms` of all tiles, which must be zero for padding, shared ones aside."""
 
     def step(state: Sides, tile: Tile, blocks: Sides) -> tuple[Sides, PyTree]:
@@ -52,8 +57,8 @@ def summed(tiling: Tiling, terms: Callable[[Tile, Sides], Sides]) -> Reduction:
         shared = jax.tree.map(lambda x: where_rows(tile.columns.valid[0], x), shared)
         return jax.tree.map(jnp.add, state, Sides(rows, (), shared)), columns
 
-    def merge(state: Sides, reduce: Any) -> Any:
-        return jax.tree.map(lambda x: reduce(jnp.sum, x, 0), state)
+    def merge(state: Sides, reduce: ReduceLanes) -> Sides:
+        return cast(Sides, jax.tree.map(lambda x: reduce(jnp.sum, x, 0), state))
 
     return Reduction(tiling, lambda zeros: zeros._replace(columns=()), step, lambda x: x, merge)
 
@@ -76,7 +81,7 @@ def _gather(x: Array, edges: Edge) -> Array:
 class _Device(NamedTuple):
     """What differs between the loop's variants."""
 
-    step_shape: Callable[..., schedule.StepShape] = schedule.step_shape
+    step_shape: Callable[..., StepShape] = schedule.step_shape
     gather: Callable[[Array, Edge], Array] = _gather
     tensor_cores: bool = True
 
@@ -92,105 +97,140 @@ def _write(tree: PyTree, blocks: PyTree, edges: Edge, how: str) -> PyTree:
     return jax.tree.map(write, tree, blocks)
 
 
+_edges = jax.vmap(tiles.edge, (0, 0, 0, None))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lanes(Generic[State]):
+    """A reduction on all lanes at once. Each state and `Block` has a leading axis of lanes."""
+
+    reduction: Reduction[State]
+    device: _Device
+    shape: StepShape
+    inputs: Sides
+    zeros: Sides  # Like one tile's part of the results.
+
+    def _rows(self, block: Block) -> Edge:
+        return _edges(block.row_start, block.first_row, block.row_stop, self.shape.height)
+
+    def _step(
+        self, state: State, rows: Edge, columns: Edge, positions: Array, blocks: Sides
+    ) -> tuple[State, PyTree]:
+        """Of one lane."""
+        tile = Tile(rows, columns, positions, self.device.tensor_cores)
+        return self.reduction.step(state, tile, jax.tree.map(dtypes.widen, blocks))
+
+    def init(self) -> State:
+        return jax.vmap(lambda: self.reduction.init(self.zeros), axis_size=self.shape.lanes)()
+
+    def scan_columns(self, block: Block, state: State, results: Sides) -> tuple[State, Sides]:
+        """Steps through each lane's tiles, and adds their terms to the results of the columns."""
+        width, rows = self.shape.width, self._rows(block)
+        positions = block.first_position[:, None] + iota(self.shape.height)[None]
+        row_inputs = self.device.read(self.inputs.rows, rows)
+        step = jax.vmap(self._step, (0, 0, 0, 0, Sides(rows=0, columns=0, shared=None)))
+
+        def next_tile(j: Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
+            state, sums = carry
+            first = block.first_column + j * width
+            columns = _edges(block.column_start, first, block.column_stop, width)
+            column_inputs = self.device.read(self.inputs.columns, columns)
+            blocks = Sides(row_inputs, column_inputs, self.inputs.shared)
+            state, terms = step(state, rows, columns, positions, blocks)
+            return state, _write(sums, terms, columns, "add")
+
+        if self.shape.split or self.reduction.tiling.single_column:  # A lane has one tile.
+            state, sums = next_tile(jnp.int32(0), (state, results.columns))
+        else:
+            steps = max_over_vmap(ceil_div((block.column_stop - block.first_column).max(), width))
+            state, sums = loops.fori_loop(steps, next_tile, (state, results.columns))
+        return state, results._replace(columns=sums)
+
+    def finish(self, block: Block, state: State, results: Sides) -> Sides:
+        """Writes each lane's rows, and adds its shared terms if it has any row."""
+        rows = self._rows(block)
+        done = jax.vmap(self.reduction.finish, axis_size=self.shape.lanes)(state)
+        terms = jax.tree.map(lambda x: where_rows(rows.valid[:, 0], x).sum(0), done.shared)
+        shared = jax.tree.map(jnp.add, results.shared, terms)
+        return Sides(_write(results.rows, done.rows, rows, "set"), results.columns, shared)
+
+
+def _loop_over_blocks(lanes: _Lanes[State], blocks: Schedule, results: Sides) -> Sides:
+    """In each iteration, every lane takes a block of rows through all of its tiles."""
+    count = lanes.shape.lanes
+
+    def iteration(i: Array, results: Sides) -> Sides:
+        block = Block(*indexing.slice_rows(blocks.table, i * count, count).T)
+        state, results = lanes.scan_columns(block, lanes.init(), results)
+        return lanes.finish(block, state, results)
+
+    return loops.fori_loop(max_over_vmap(ceil_div(blocks.in_use, count)), iteration, results)
+
+
 def _reduce_by_block(block_ids: Array, op: Callable[..., Array], x: Array, identity: Any) -> Array:
     """Gives each lane the reduction of `x` over its block. Unlike a scatter, in a fixed order."""
     return op(where_rows(block_ids[:, None] == block_ids[None], x[None], identity), 1)
 
 
-def _loop(
-    ranges: tuple[Ranges, Ranges],
-    inputs: Sides,
-    *,
-    like: Any,
-    reduction: Reduction,
-    device: _Device,
-) -> Sides:
-    shapes: Sides = jax.tree.unflatten(*like)
-    results: Sides = jax.tree.map(lambda x: jnp.zeros(x.shape, dtypes.accumulator(x.dtype)), shapes)
-    if (
-        device.tensor_cores
-    ):  # A row is written once, so it need not be wide. A CPU's scatter would widen all.
-        results = results._replace(rows=jax.tree.map(jnp.zeros_like, shapes.rows))
-    tiling, batch, can_merge = reduction.tiling, len(ranges[0][0]), reduction.merge is not None
-    lanes, height, width, size, split = device.step_shape(tiling, batch, inputs, results, can_merge)
-    table, count = sorted_blocks(ranges, tiling, height, size + -size % lanes)
-    edges = jax.vmap(tiles.edge, (0, 0, 0, None))
-    zeros = zero_blocks(shapes, height, width)
-    init = jax.vmap(functools.partial(reduction.init, zeros), axis_size=lanes)
+def _loop_over_tiles(lanes: _Lanes[State], blocks: Schedule, results: Sides) -> Sides:
+    """Flash-Decoding: the tiles of all blocks are numbered in a row, and every lane takes one."""
+    count, width, merge = lanes.shape.lanes, lanes.shape.width, lanes.reduction.merge
+    assert merge is not None
+    block = Block(*blocks.table.T)
+    offsets = offset_math.prefix_sums(ceil_div(block.column_stop - block.first_column, width))
 
-    @functools.partial(jax.vmap, in_axes=(0, 0, Sides(0, 0, None)))
-    def step(state: Any, tile: tuple[Edge, Edge, Array], blocks: Sides) -> Any:
-        return reduction.step(
-            state, Tile(*tile, device.tensor_cores), jax.tree.map(dtypes.widen, blocks)
-        )
-
-    def scan_columns(block: Block, state: Any, results: Sides) -> tuple[Any, Sides]:
-        rows = edges(block.row_start, block.first_row, block.row_stop, height)
-        positions = block.first_position[:, None] + iota(height)[None]
-        row_inputs = device.read(inputs.rows, rows)
-
-        def over_columns(j: Array, carry: Any) -> Any:
-            first = block.first_column + j * width
-            columns = edges(block.column_start, first, block.column_stop, width)
-            blocks = Sides(row_inputs, device.read(inputs.columns, columns), inputs.shared)
-            state, terms = step(carry[0], (rows, columns, positions), blocks)
-            return state, _write(carry[1], terms, columns, "add")
-
-        if split or tiling.width == 1:  # A single step.
-            state, columns = over_columns(jnp.int32(0), (state, results.columns))
-        else:
-            steps = max_over_vmap(ceil_div((block.column_stop - block.first_column).max(), width))
-            state, columns = loops.fori_loop(steps, over_columns, (state, results.columns))
-        return state, results._replace(columns=columns)
-
-    def finish(block: Block, state: Any, results: Sides) -> Sides:
-        rows = edges(block.row_start, block.first_row, block.row_stop, height)
-        done = jax.vmap(reduction.finish, axis_size=lanes)(state)
-        terms = jax.tree.map(lambda x: where_rows(rows.valid[:, 0], x).sum(0), done.shared)
-        shared = jax.tree.map(jnp.add, results.shared, terms)
-        return Sides(_write(results.rows, done.rows, rows, "set"), results.columns, shared)
-
-    def over_rows(i: Array, results: Sides) -> Sides:
-        block = Block(*indexing.slice_rows(table, i * lanes, lanes).T)
-        return finish(block, *scan_columns(block, init(), results))
-
-    def over_tiles(i: Array, carry: tuple[Any, Sides]) -> tuple[Any, Sides]:
-        assert reduction.merge is not None
-        tile, block_ids = tiles_at(table, tile_offsets, i * lanes + iota(lanes), width)
-        state, results = scan_columns(tile, *carry)
-        state = reduction.merge(state, functools.partial(_reduce_by_block, block_ids))
+    def iteration(i: Array, carry: tuple[State, Sides]) -> tuple[State, Sides]:
+        tile, block_ids = schedule.tiles_at(blocks.table, offsets, i * count + iota(count), width)
+        state, results = lanes.scan_columns(tile, *carry)
+        state = merge(state, functools.partial(_reduce_by_block, block_ids))
         # Only the lane with a block's last tile writes its rows.
         remaining = tile.column_stop - tile.first_column
         is_last = (remaining > 0) & (remaining <= width)
         finished = tile._replace(row_stop=jnp.where(is_last, tile.row_stop, 0))
-        # An unfinished block carries its state into the first lane of the next iteration.
-        carries = (iota(lanes) == 0) & (remaining[-1] > width)
-        next_state = jax.tree.map(lambda x, new: where_rows(carries, x[-1:], new), state, init())
-        return next_state, finish(finished, state, results)
+        # The last lane's block may be unfinished. Its state goes on in the next first lane.
+        resumes = (iota(count) == 0) & (remaining[-1] > width)
+        carried = jax.tree.map(lambda x, new: where_rows(resumes, x[-1:], new), state, lanes.init())
+        return carried, lanes.finish(finished, state, results)
 
-    if split:
-        blocks = Block(*table.T)
-        tile_counts = ceil_div(blocks.column_stop - blocks.first_column, width)
-        tile_offsets = offset_math.prefix_sums(tile_counts)
-        iterations = max_over_vmap(ceil_div(tile_offsets[-1], lanes))
-        results = loops.fori_loop(iterations, over_tiles, (init(), results))[1]
-    else:
-        results = loops.fori_loop(max_over_vmap(ceil_div(count, lanes)), over_rows, results)
-    return cast(Sides, jax.tree.map(lambda x, y: x.astype(y.dtype), results, shapes))
+    iterations = max_over_vmap(ceil_div(offsets[-1], count))
+    _, results = loops.fori_loop(iterations, iteration, (lanes.init(), results))
+    return results
 
 
-loop_on_cpu = functools.partial(_loop, device=_Device(cpu.step_shape, cpu.gather, False))
+def _loop(
+    pairs: SequencePairs,
+    inputs: Sides,
+    *,
+    flat_like: Any,
+    reduction: Reduction[State],
+    device: _Device,
+) -> Sides:
+    like: Sides = jax.tree.unflatten(*flat_like)
+    results: Sides = jax.tree.map(lambda x: jnp.zeros(x.shape, dtypes.accumulator(x.dtype)), like)
+    # A row is written once, so it need not be wide. But a CPU's scatter would widen all of them.
+    if device.tensor_cores:
+        results = results._replace(rows=jax.tree.map(jnp.zeros_like, like.rows))
+    batch, can_merge = len(pairs.rows.starts), reduction.merge is not None
+    shape = device.step_shape(reduction.tiling, batch, inputs, results, can_merge)
+    blocks = schedule.sorted_blocks(pairs, reduction.tiling, shape)
+    lanes = _Lanes(reduction, device, shape, inputs, zero_blocks(like, shape.height, shape.width))
+    results = (_loop_over_tiles if shape.split else _loop_over_blocks)(lanes, blocks, results)
+    return cast(Sides, jax.tree.map(lambda x, y: x.astype(y.dtype), results, like))
+
+
+_CPU = _Device(cpu.step_shape, cpu.gather, tensor_cores=False)
+loop_on_cpu = functools.partial(_loop, device=_CPU)
 _dispatch = platform.kernel(serial=loop_on_cpu)(functools.partial(_loop, device=_Device()))
 
 
 def reduce_tiles(
-    reduction: Reduction, ranges: tuple[Ranges, Ranges], inputs: Sides, like: Sides
+    reduction: Reduction[State], pairs: SequencePairs, inputs: Sides, like: Sides
 ) -> Sides:
     """Results shaped `like`, and zero outside the sequences.
 
-    `ranges` has the sequences of rows and those of columns. `inputs` needs an array of either.
+    `inputs` needs an array of rows and one of columns, which give the two capacities.
     """
-    if len(ranges[0][0]) == 0 or indexing.row_count(inputs.rows) == 0:
+    if len(pairs.rows.starts) == 0 or indexing.row_count(inputs.rows) == 0:
         return cast(Sides, jax.tree.map(jnp.zeros_like, like))
-    shapes, tree = jax.tree.flatten(like)
-    return _dispatch(ranges, inputs, like=(tree, tuple(shapes)), reduction=reduction)
+    shapes, tree = jax.tree.flatten(like)  # A static argument must be hashable.
+    return _dispatch(pairs, inputs, flat_like=(tree, tuple(shapes)), reduction=reduction)

@@ -16,8 +16,10 @@ from jaxseq._base.tracing import platform
 from jaxseq._base.tracing.linear import bilinear
 from jaxseq._kernels.blockwise import tpu
 from jaxseq._kernels.blockwise.loop import reduce_tiles, summed
-from jaxseq._kernels.blockwise.tiles import Sides, Tile, Tiling
+from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling
 from jaxseq._kernels.rearrange import ranges
+
+_TILING = Tiling(max_height=256, max_width=256, min_edge=128)
 
 
 def _dot(tile: Tile, a: Array, b: Array, dtype: np.dtype, precision: Any) -> Array:
@@ -32,23 +34,26 @@ def _tiled_matmul(x: Array, w: Array, offsets: Array, *, axis: int, precision: A
         matrix = blocks.columns[:, 0]
         return Sides(_dot(tile, blocks.rows, matrix.T if axis else matrix, x.dtype, precision))
 
-    sequences = ranges.readable(offsets, len(x)), ranges.from_offsets(iota(len(offsets)))
+    pairs = SequencePairs(ranges.readable(offsets, len(x)), ranges.from_offsets(iota(len(offsets))))
     like = Sides(jax.ShapeDtypeStruct((len(x), w.shape[2 - axis]), x.dtype))
-    reduction = summed(Tiling(256, 1, min_edge=128), terms)
-    out: Array = reduce_tiles(reduction, sequences, Sides(x, w), like).rows
+    reduction = summed(_TILING._replace(single_column=True), terms)
+    out: Array = reduce_tiles(reduction, pairs, Sides(x, w), like).rows
     return out
 
 
 def _tiled_gram(a: Array, b: Array, offsets: Array, *, precision: Any) -> Array:
+    """`[B, X, Y]`: each sequence's `a.T @ b`."""
+
     def terms(tile: Tile, blocks: Sides) -> Sides:
         left, right = blocks.columns
         return Sides(_dot(tile, left.T, right, a.dtype, precision)[:, None])
 
     batch = len(offsets) - 1
-    sequences = ranges.from_offsets(iota(len(offsets))), ranges.readable(offsets, len(a))
+    pairs = SequencePairs(ranges.from_offsets(iota(len(offsets))), ranges.readable(offsets, len(a)))
     like = Sides(jax.ShapeDtypeStruct((batch, a.shape[1], b.shape[1]), a.dtype))
-    reduction = summed(Tiling(1, 256, min_edge=128), terms)
-    out: Array = reduce_tiles(reduction, sequences, Sides(iota(batch), (a, b)), like).rows
+    reduction = summed(_TILING._replace(single_row=True), terms)
+    inputs = Sides(iota(batch), (a, b))  # The rows are never read, but give the loop their number.
+    out: Array = reduce_tiles(reduction, pairs, inputs, like).rows
     return out
 
 

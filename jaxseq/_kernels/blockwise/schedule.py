@@ -1,60 +1,76 @@
 """Which tiles each iteration of the loop takes, and how many at once."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxseq._base.indexing import ceil_div, iota, row_count, row_size, take_rows
-from jaxseq._kernels.blockwise.tiles import Sides, Tiling
+from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tiling
 from jaxseq._kernels.offsets import offset_math
-from jaxseq._kernels.rearrange.ranges import Ranges
 from jaxseq._kernels.sort.stable import sort_by
 
 MAX_LANES = 128
-_MIN_STEP, _MAX_STEP = 2**21, 2**26  # Bounds on the elements in one step.
+
+# On an accelerator, a step holds this many times the elements of the operands, within bounds.
+_STEP_PER_OPERAND, _MIN_STEP, _MAX_STEP = 3, 2**21, 2**26
+_MIN_EDGE = 16  # Tensor cores want multiples of this.
+_MAX_WIDTH = 512  # Unless the tiling allows more.
+_MAX_GROUPED_EDGE = 1024
+_UNCUT_HEIGHT = 64  # Up to this mean length, a sequence's rows are one block.
+_MAX_DECODING_ROWS, _DECODING_WIDTH = 8, 256
 
 
 class Block(NamedTuple):
-    """A block of rows. Each range is the first slot of the sequence, and two indices in it."""
+    """A block of rows, and the columns in its window. Each field has an entry for each block."""
 
-    row_start: Array
-    first_row: Array
-    row_stop: Array
-    column_start: Array
+    row_start: Array  # The slot at which its sequence of rows starts.
+    first_row: Array  # These two count from there.
+    row_stop: Array  # The end of the sequence, which may lie past the block.
+    column_start: Array  # Likewise for the columns.
     first_column: Array
     column_stop: Array
-    first_position: Array
+    first_position: Array  # The column on the diagonal of `first_row`.
+
+
+class Schedule(NamedTuple):
+    """All blocks, with those of the most columns first."""
+
+    table: Array  # [blocks, fields of Block], so that one slice or gather reads all fields.
+    in_use: Array  # How many there are. The rest of the table has no rows or columns.
 
 
 class StepShape(NamedTuple):
+    """A step of the loop computes `lanes` tiles of `height` rows and `width` columns."""
+
     lanes: int
     height: int
     width: int
     blocks: int  # The most blocks of rows that there can be.
-    split: bool  # Whether a block's tiles are spread over lanes.
+    split: bool = False  # Whether a block's tiles are spread over lanes.
 
 
-def sorted_blocks(ranges: tuple[Ranges, Ranges], tiling: Tiling, height: int, size: int) -> Any:
-    """`[size, fields of Block]` with the most columns first, and how many are in use."""
-    offsets = offset_math.prefix_sums(ceil_div(ranges[0][1], height))
+def sorted_blocks(pairs: SequencePairs, tiling: Tiling, shape: StepShape) -> Schedule:
+    """Cuts each sequence's rows into blocks. The table is padded to a multiple of the lanes."""
+    height, size = shape.height, shape.blocks + -shape.blocks % shape.lanes
+    offsets = offset_math.prefix_sums(ceil_div(pairs.rows.lengths, height))
     expand = jax.vmap(offset_math.expand, (0, None, None))
-    fields = expand(jnp.stack([offsets[:-1], *ranges[0], *ranges[1]]), offsets, size)
+    fields = expand(jnp.stack([offsets[:-1], *pairs.rows, *pairs.columns]), offsets, size)
     fields = offset_math.mask_tail(fields.T, offsets).T
     first_block, row_start, rows, column_start, columns = fields
     first_row = (iota(size) - first_block) * height
-    position = first_row + columns - rows
+    position = first_row + columns - rows  # The last row is aligned with the last column.
     first, stop, window = jnp.zeros_like(columns), columns, tiling.window
     if window.left is not None:
         first = jnp.maximum(position - window.left, 0)
     if window.right is not None:
         stop = jnp.minimum(position + height + window.right, columns)
     blocks = Block(row_start, first_row, rows, column_start, first, stop, position)
-    if tiling.width > 1:  # Unused blocks stay last, as the sort is stable.
-        blocks = sort_by(jnp.minimum(first - stop, 0), blocks)[1]
-    return jnp.stack(blocks, 1), offsets[-1]
+    if not tiling.single_column:  # Unused blocks stay last, as the sort is stable.
+        _, blocks = sort_by(jnp.minimum(first - stop, 0), blocks)
+    return Schedule(jnp.stack(blocks, 1), offsets[-1])
 
 
 def power_of_two(size: float, limit: int) -> int:
@@ -65,8 +81,9 @@ def one_lane(
     tiling: Tiling, height: int, width: int, batch: int, inputs: Sides, results: Sides
 ) -> tuple[StepShape, int]:
     """A step with one tile of at most this size, and how many elements it holds."""
-    rows, columns = map(row_count, inputs[:2])
+    rows, columns = row_count(inputs.rows), row_count(inputs.columns)
     height, width = min(height, rows), min(width, max(columns, 1))
+    # Each sequence pads its last block with at most `height - 1` rows.
     blocks = min(rows, (rows + batch * (height - 1)) // height)
     elements = (
         height * width * max(tiling.depth, 1)
@@ -74,47 +91,54 @@ def one_lane(
         + width * row_size((inputs.columns, results.columns))
         + sum(x.size for x in jax.tree.leaves(results.shared))
     )
-    return StepShape(1, height, width, blocks, False), elements
+    return StepShape(lanes=1, height=height, width=width, blocks=blocks), elements
 
 
 def _is_decoding(tiling: Tiling, rows: float, columns: float) -> bool:
     """Whether sequences of these mean lengths have few rows, and several tiles of columns."""
-    return tiling.height > 1 and rows <= 8 and columns > max(tiling.width, 256)
+    has_few_rows = rows <= _MAX_DECODING_ROWS and not tiling.single_row
+    return has_few_rows and columns > max(tiling.max_width, _DECODING_WIDTH)
 
 
 def _tile_shape(tiling: Tiling, rows: float, columns: float) -> tuple[int, int]:
     """The height and width for sequences of these mean lengths."""
-    if 1 in (tiling.height, tiling.width):  # Each tile of a grouped product copies a whole matrix.
-        height, width = (power_of_two(max(x, 16), 1024) for x in (rows, columns))
-        return (1, width) if tiling.height == 1 else (height, 1)
+    # Each tile of a grouped product copies a whole matrix, so a sequence gets about one.
+    if tiling.single_row:
+        return 1, power_of_two(max(columns, _MIN_EDGE), _MAX_GROUPED_EDGE)
+    if tiling.single_column:
+        return power_of_two(max(rows, _MIN_EDGE), _MAX_GROUPED_EDGE), 1
     if _is_decoding(tiling, rows, columns):
-        return power_of_two(rows, tiling.height), max(tiling.width, 256)
-    # Every step moves the queries and keys through memory. Tensor cores want multiples of 16.
-    queries = max(rows / 2, min(rows, 64), 16)
-    keys = max(columns / 2, 2 * min(columns, tiling.min_edge), 16)
-    return power_of_two(queries, tiling.height), power_of_two(keys, max(tiling.width, 512))
+        return power_of_two(rows, tiling.max_height), max(tiling.max_width, _DECODING_WIDTH)
+    # Every step moves the queries and keys through memory, so tiles span half a sequence or more.
+    height = max(rows / 2, min(rows, _UNCUT_HEIGHT), _MIN_EDGE)
+    width = max(columns / 2, 2 * min(columns, tiling.min_edge), _MIN_EDGE)
+    max_width = max(tiling.max_width, _MAX_WIDTH)
+    return power_of_two(height, tiling.max_height), power_of_two(width, max_width)
 
 
 def step_shape(
     tiling: Tiling, batch: int, inputs: Sides, results: Sides, can_merge: bool
 ) -> StepShape:
     """Steps as large as memory allows, since each waits for the host."""
-    rows, columns = map(row_count, inputs[:2])
+    rows, columns = row_count(inputs.rows), row_count(inputs.columns)
     means = rows / batch, columns / batch
     shape, per_lane = one_lane(tiling, *_tile_shape(tiling, *means), batch, inputs, results)
     operands = sum(x.size for x in jax.tree.leaves((inputs, results)))
-    elements = min(max(3 * operands, _MIN_STEP), _MAX_STEP)
-    lanes = max(elements // per_lane, 2 if tiling.height == 1 else 1)
+    elements = min(max(_STEP_PER_OPERAND * operands, _MIN_STEP), _MAX_STEP)
+    lanes = max(elements // per_lane, 2 if tiling.single_row else 1)
     lanes = 2 ** round(math.log2(lanes))  # As the sizes of batches and caches usually are.
     split = can_merge and _is_decoding(tiling, *means)
     useful_lanes = shape.blocks + columns // shape.width if split else shape.blocks
     return shape._replace(lanes=min(lanes, useful_lanes, MAX_LANES), split=split)
 
 
-def tiles_at(schedule: Array, offsets: Array, tile_ids: Array, width: int) -> tuple[Block, Array]:
-    """These tiles and the ids of their blocks. Block b has tiles `offsets[b]:offsets[b + 1]`."""
+def tiles_at(table: Array, offsets: Array, tile_ids: Array, width: int) -> tuple[Block, Array]:
+    """These tiles and the ids of their blocks. Block b has tiles `offsets[b]:offsets[b + 1]`.
+
+    A tile is its block with `first_column` advanced. One past the last has no columns left.
+    """
     block_ids = jnp.searchsorted(offsets[1:], tile_ids, side="right", method="scan_unrolled")
-    block = Block(*take_rows(schedule, block_ids).T)
+    block = Block(*take_rows(table, block_ids).T)
     first = block.first_column + (tile_ids - take_rows(offsets, block_ids)) * width
     first = jnp.where(tile_ids < offsets[-1], first, block.column_stop)
     return block._replace(first_column=first), block_ids

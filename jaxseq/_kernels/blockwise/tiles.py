@@ -16,6 +16,14 @@ from jaxseq._base import dtypes
 from jaxseq._base.indexing import iota
 from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._kernels.barrier import materialize
+from jaxseq._kernels.rearrange.ranges import Ranges
+
+
+class SequencePairs(NamedTuple):
+    """Where each matrix has its rows and its columns, in their two buffers."""
+
+    rows: Ranges
+    columns: Ranges
 
 
 class Sides(NamedTuple):
@@ -93,10 +101,13 @@ def as_rows(block: Array) -> Array:
 
 
 class Tiling(NamedTuple):
-    """Which tiles an op needs, and how large they may be on a CPU. An edge of 1 is fixed."""
+    """Which tiles an op needs, and bounds from which each device's `step_shape` picks a size."""
 
-    height: int
-    width: int
+    max_height: int
+    max_width: int  # An accelerator may exceed it.
+    min_edge: int  # On a CPU, a smaller tile is not worth its step.
     depth: int = 1  # How many numbers a tile holds for each pair.
     window: Window = Window()
-    min_edge: int = 32  # On a CPU, a smaller tile is not worth its step.
+    # In a grouped product one side has a single slot in each sequence, which holds a whole matrix.
+    single_row: bool = False
+    single_column: bool = False
