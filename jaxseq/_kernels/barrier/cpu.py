@@ -17,8 +17,9 @@ def loop_barrier(tree: Tree) -> Tree:
     jax 0.10 drops an `optimization_barrier` before it fuses, but late enough to hide that this
     loop takes no step. A loop's carry is always stored, and one that stays as it is is not copied.
     """
-    carry = lax.optimization_barrier(jnp.zeros((), bool)), tree
-    return loops.while_loop(lambda carry: carry[0], lax.optimization_barrier, carry)[1]
+    never = lax.optimization_barrier(jnp.zeros((), bool))
+    _, stored = loops.while_loop(lambda carry: carry[0], lax.optimization_barrier, (never, tree))
+    return stored
 
 
 def barrier_if_large(tree: Tree) -> Tree:

@@ -7,7 +7,7 @@ to 2 µs a step, and one that makes XLA copy its buffer takes quadratic time.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,15 @@ from jaxseq._base.indexing import from_blocks, get_row, iota, pad_rows, set_rows
 from jaxseq._base.tracing import loops, platform
 
 _FUSED_CUMSUM = 16  # Up to this length `jnp.cumsum` is one fusion.
+_NARROW_VECTOR, _WIDE_VECTOR = 8, 32
+_UNROLL, _UNROLL_ABOVE = 4, 2**12  # The scalars in a step, if there are more than this many in all.
 
 
 @platform.only_if(lambda x: len(x) > _FUSED_CUMSUM)
 def cumsum(x: Array, start_flags: Array | None = None, reverse: bool = False) -> Array:
     """The inclusive prefix sum of `[N, ...]`, which restarts at each of `start_flags`."""
     size = len(x)
-    unroll = 4 if math.prod(x.shape[1:]) == 1 and size > 2**12 else 1
+    unroll = _UNROLL if math.prod(x.shape[1:]) == 1 and size > _UNROLL_ABOVE else 1
     direction = -1 if reverse else 1
 
     def step(total: Array, block: Any) -> tuple[Array, Array]:
@@ -52,21 +54,33 @@ def _are_scalars(x: Array, offsets: Array, *, capacity: int) -> bool:
     return x.ndim == 1 and len(x) > 0 and x.dtype.itemsize in (4, 8)
 
 
+class _Progress(NamedTuple):
+    """Where the next vector starts, and the result so far."""
+
+    sequence: Array
+    slot: Array
+    result: Array
+
+
 @platform.only_if(_are_scalars)
 def expand(x: Array, offsets: Array, *, capacity: int) -> Array:
     """Run-length decoding, a vector at a time. The next run overwrites what one overshoots."""
-    width = 32 if capacity >= 64 * len(x) and x.dtype.itemsize <= 4 else 8
+    # Wide vectors for runs that fill two on average. They have at most 128 bytes.
+    is_wide = capacity >= 2 * _WIDE_VECTOR * len(x) and x.dtype.itemsize <= 4
+    width = _WIDE_VECTOR if is_wide else _NARROW_VECTOR
 
-    def step(state: Any) -> Any:
-        sequence, slot, result = state
+    def step(progress: _Progress) -> _Progress:
+        sequence, slot, result = progress
+        # Clamped, so that the loop ends on invalid offsets too.
         remaining = lax.clamp(slot, get_row(offsets, sequence + 1), np.int32(capacity)) - slot
         result = set_rows(result, jnp.full(width, get_row(x, sequence)), slot)
-        is_done = remaining <= width
-        return sequence + is_done.astype(jnp.int32), slot + jnp.minimum(remaining, width), result
+        is_done = (remaining <= width).astype(jnp.int32)
+        return _Progress(sequence + is_done, slot + jnp.minimum(remaining, width), result)
 
-    init: Any = np.int32(0), np.int32(0), jnp.zeros(capacity + width, x.dtype)
-    result: Array = loops.while_loop(lambda state: state[0] < len(x), step, init)[2]
-    return result[:capacity]
+    zero: Any = np.int32(0)
+    init = _Progress(zero, zero, jnp.zeros(capacity + width, x.dtype))  # Room to overshoot.
+    done = loops.while_loop(lambda progress: progress.sequence < len(x), step, init)
+    return done.result[:capacity]
 
 
 def segment_ids(offsets: Array, *, capacity: int) -> Array:

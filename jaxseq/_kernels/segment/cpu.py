@@ -1,6 +1,6 @@
 """Segmented reductions on CPU, where XLA materializes the operand of a `reduce`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,9 @@ _MAX_SERIAL_BATCH = 2**14
 _VECTOR_BYTES = 128
 # Each float32 lane adds at most this many terms before it is flushed to float64.
 _TERMS_PER_LANE = 64
+# The width of a tile is the number of columns to compile. XLA fuses the producer of rows into at
+# most 15 of them.
+_SMALL_WIDTH, _MAX_ALIGNED_WIDTH, _ROWS_WIDTH, _SCALARS_WIDTH = 2, 8, 12, 16
 
 
 def _are_long(capacity: int, batch: int) -> bool:
@@ -54,6 +57,21 @@ def _are_long_scalars(x: Any, offsets: Array, term: Term, context: Any, *, monoi
     return _are_long(len(x), len(offsets) - 1) and len(offsets) <= _MAX_SERIAL_BATCH
 
 
+class _Progress(NamedTuple):
+    """Where the next chunk starts, and the `[B]` results so far."""
+
+    sequence: Array
+    slot: Array
+    totals: Array
+
+
+class _Chunk(NamedTuple):
+    """Where the next vector starts, and a partial result for each SIMD lane."""
+
+    slot: Array
+    lanes: Array
+
+
 @platform.only_if(_are_long_scalars)
 def reduce_serially(x: Array, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> Array:
     """A SIMD loop over each sequence in turn, with a horizontal reduction after every chunk."""
@@ -64,31 +82,33 @@ def reduce_serially(x: Array, offsets: Array, term: Term, context: Any, *, monoi
     width = _VECTOR_BYTES // max(x.dtype.itemsize, dtype.itemsize, 4)
     total_dtype = dtypes.double(dtype) if monoid is ADD else dtype
 
-    def reduce_chunk(state: Any) -> Any:
-        sequence, start, totals = state
+    def reduce_chunk(progress: _Progress) -> _Progress:
+        sequence, start, totals = progress
+        # Clamped, so that the loop ends on invalid offsets too.
         end = lax.clamp(start, get_row(offsets, sequence + 1), np.int32(size))
         stop = start + jnp.minimum(end - start, width * _TERMS_PER_LANE)
         own_context = None if context is None else get_row(context, sequence)
 
-        def reduce_vector(state: Any) -> Any:
-            slot, lanes = state
-            first = jnp.minimum(slot, size - width)
+        def reduce_vector(chunk: _Chunk) -> _Chunk:
+            slot, lanes = chunk
+            first = jnp.minimum(slot, size - width)  # The buffer's last vector steps back to fit.
             slots = first + iota(width)
             terms = term(slice_rows(x, first, width), slots, own_context)
             terms = jnp.where((slots >= slot) & (slots < stop), terms, identity)
-            return slot + jnp.minimum(stop - slot, width), monoid.combine(lanes, terms)
+            return _Chunk(slot + jnp.minimum(stop - slot, width), monoid.combine(lanes, terms))
 
-        init = start, jnp.full(width, identity)
-        lanes = loops.while_loop(lambda state: state[0] < stop, reduce_vector, init)[1]
+        init = _Chunk(start, jnp.full(width, identity))
+        lanes = loops.while_loop(lambda chunk: chunk.slot < stop, reduce_vector, init).lanes
         partial = reduce_pairwise(monoid.combine, list(lanes)).astype(total_dtype)
         total = monoid.combine(get_row(totals, sequence), partial)
         totals = set_rows(totals, total[None], sequence)
-        return sequence + (stop == end).astype(jnp.int32), stop, totals
+        return _Progress(sequence + (stop == end).astype(jnp.int32), stop, totals)
 
     with jax.enable_x64(True):
-        init: Any = np.int32(0), np.int32(0), jnp.full(batch, identity, total_dtype)
-        totals: Array = loops.while_loop(lambda state: state[0] < batch, reduce_chunk, init)[2]
-        return totals.astype(dtype)
+        zero: Any = np.int32(0)
+        init = _Progress(zero, zero, jnp.full(batch, identity, total_dtype))
+        done = loops.while_loop(lambda progress: progress.sequence < batch, reduce_chunk, init)
+        return done.totals.astype(dtype)
 
 
 def _reduce_spans(
@@ -103,16 +123,20 @@ def _reduce_spans(
     return reduce_pairwise(monoid.combine, list(map(column, np.arange(width, dtype=np.int32))))
 
 
-def _reduce_long(xs: Any, offsets: Array, term: Term, context: Any, monoid: Monoid) -> Array:
+def _reduce_unaligned(xs: Any, offsets: Array, term: Term, context: Any, monoid: Monoid) -> Array:
     """Cuts each sequence into tiles from its own start, so that there are no heads.
 
-    Sequence i has the tiles from `offsets[i] // width + i` on, of which the last may be empty.
+    Numbering the tiles without gaps would take a prefix sum. Instead, with
+    `offsets[i] = q[i] * width + r[i]`, sequence i has the tiles from `q[i] + i` on. Those are
+    `q[i + 1] - q[i] + 1`, which is as many as it needs, or one more that is empty. Its tile t
+    starts at slot
+
+        offsets[i] + (t - q[i] - i) * width = (t - i) * width + r[i].
     """
     batch = len(offsets) - 1
-    has_rows = any(x.ndim > 1 for x in jax.tree.leaves(xs))
-    width = 12 if has_rows else 16  # XLA fuses the producer of rows into at most 15 columns.
+    width = _ROWS_WIDTH if any(x.ndim > 1 for x in jax.tree.leaves(xs)) else _SCALARS_WIDTH
     quotients, remainders = jnp.divmod(offsets, width)
-    ids = segment_ids(quotients + iota(batch + 1), row_count(xs) // width + batch)
+    ids = segment_ids(quotients + iota(batch + 1), row_count(xs) // width + batch)  # Each tile's i.
     starts = (iota(len(ids)) - ids) * width + take_rows(remainders, ids)
     tiles = Spans(starts, take_rows(offsets[1:], ids) - starts)
     ids, tiles, context = barrier_if_large((ids, tiles, take_rows(context, ids)))
@@ -121,12 +145,10 @@ def _reduce_long(xs: Any, offsets: Array, term: Term, context: Any, monoid: Mono
     return scatter_partials(monoid, total, ids, partials)
 
 
-def reduce_unrolled(xs: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> Array:
-    """Tiles with their columns unrolled. For short sequences they are aligned, as by default."""
+def _reduce_aligned(xs: Any, offsets: Array, term: Term, context: Any, monoid: Monoid) -> Array:
+    """The heads and tiles of `tiles`. A head is shorter than a tile."""
     capacity, batch = row_count(xs), len(offsets) - 1
-    if _are_long(capacity, batch):
-        return _reduce_long(xs, offsets, term, context, monoid)
-    width = tile_width(capacity, batch, 2 if capacity <= _SMALL else 8)
+    width = tile_width(capacity, batch, _SMALL_WIDTH if capacity <= _SMALL else _MAX_ALIGNED_WIDTH)
     heads, tiles, ids = plan(offsets, capacity, width)
     ids, head_counts, tile_counts = barrier_if_large((ids, heads.counts, tiles.counts))
     heads, tiles = heads._replace(counts=head_counts), tiles._replace(counts=tile_counts)
@@ -136,3 +158,9 @@ def reduce_unrolled(xs: Any, offsets: Array, term: Term, context: Any, *, monoid
     context = barrier_if_large(take_rows(context, ids))
     partials = _reduce_spans(tiles, width, xs, term, context, monoid)
     return scatter_partials(monoid, total, ids, partials)
+
+
+def reduce_unrolled(xs: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> Array:
+    """Tiles with their columns unrolled."""
+    reduce = _reduce_unaligned if _are_long(row_count(xs), len(offsets) - 1) else _reduce_aligned
+    return reduce(xs, offsets, term, context, monoid)

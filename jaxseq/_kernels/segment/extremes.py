@@ -40,8 +40,13 @@ def _comparable(x: Array) -> Array:
 
 
 def _nan_shift(dtype: Any, largest: bool) -> int:
-    """What to add to ordered bit patterns so that NaN of either sign wraps around and wins."""
-    nans = (1 << np.finfo(dtype).nmant) - 1
+    """What to add to the result of `flip_negatives`, so that NaN of either sign wins.
+
+    Those integers have the order  -NaN < -inf < ... < +inf < +NaN,  and fill their dtype. For a
+    maximum, subtracting the number of negative NaNs wraps these around to the top. It also makes
+    -inf the lowest integer, which is the result of an empty sequence. A minimum mirrors this.
+    """
+    nans = (1 << np.finfo(dtype).nmant) - 1  # Of one sign: every mantissa but zero.
     return -nans if largest else nans
 
 
@@ -54,6 +59,7 @@ def _order_key(largest: bool, read: Read, xs: Array, slots: Array, context: None
     return key if mask is None else where_rows(mask, key, identity)
 
 
+# Made once, as a `Partial` of a new function would be traced anew.
 _ORDER_KEYS = {largest: functools.partial(_order_key, largest) for largest in (False, True)}
 
 
@@ -76,7 +82,7 @@ def equality_key(x: Array) -> Array:
     if not dtypes.is_inexact(x.dtype):
         return x
     bits = bits_of(x)
-    return jnp.where(bits == np.iinfo(bits.dtype).min, 0, bits)
+    return jnp.where(bits == np.iinfo(bits.dtype).min, 0, bits)  # The sign bit alone is -0.0.
 
 
 def slot_if_equal(read: Read, xs: Array, slots: Array, key: Array) -> Array:
@@ -103,9 +109,10 @@ def segment_extreme(x: Array, offsets: Array, *, largest: bool) -> Array:
 
 
 def _segment_extreme_jvp(primals: Any, tangents: Any, *, largest: bool) -> tuple[Array, Array]:
-    x, offsets = materialize(primals[0]), primals[1]
+    (x, offsets), (x_dot, _) = primals, tangents
+    x = materialize(x)
     result = segment_extreme(x, offsets, largest=largest)
-    return result, gather_along(tangents[0], first_slot_of(result, x, offsets))
+    return result, gather_along(x_dot, first_slot_of(result, x, offsets))
 
 
 segment_extreme.defjvp(_segment_extreme_jvp)

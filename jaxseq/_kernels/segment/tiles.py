@@ -67,7 +67,8 @@ def tile_width(capacity: int, batch: int, limit: int) -> int:
 def plan(offsets: Array, capacity: int, width: int) -> tuple[Spans, Spans, Array]:
     """Returns the `[B]` heads, the `[N // width]` tiles, and each tile's sequence."""
     lead = capacity % width  # Tiles end with the buffer, so the leftover slots all fall in heads.
-    tile_offsets = ((offsets - (lead + 1)) >> (width.bit_length() - 1)) + 1  # Rounds up.
+    # Each sequence's first tile, ceil((offsets - lead) / width), as the width is a power of two.
+    tile_offsets = ((offsets - (lead + 1)) >> (width.bit_length() - 1)) + 1
     tile_ids = segment_ids(tile_offsets, capacity // width)
     tile_starts = lead + iota(len(tile_ids)) * width
     tiles = Spans(tile_starts, take_rows(offsets[1:], tile_ids) - tile_starts)
@@ -76,6 +77,7 @@ def plan(offsets: Array, capacity: int, width: int) -> tuple[Spans, Spans, Array
 
 
 def scatter_partials(monoid: Monoid, total: Array, tile_ids: Array, partials: Array) -> Array:
+    """Combines each tile's result into its sequence's `total`. Those of the tail are dropped."""
     if monoid is ADD:
         return add_sorted(total, tile_ids, partials)
     return put_rows(total, tile_ids, partials, monoid.name, ordered=True)

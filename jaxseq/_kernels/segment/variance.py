@@ -25,6 +25,7 @@ def _moments(x: Array, offsets: Array) -> tuple[Array, Array, Array]:
     shifted_mean = normalize(shifted_sum, lengths, "mean")
     center = materialize(first + shifted_mean)
     squares = reduce(ADD, x, offsets, lambda x, _, c: jnp.square(x - c), center)
+    # If the squares overflow, so may the correction, and inf - inf would be NaN.
     residual = jnp.where(jnp.isinf(squares), 0, (first - center) + shifted_mean)
     n = unsqueeze_to(lengths, x.ndim).astype(x.dtype)
     return jnp.maximum(squares - n * residual**2, 0), center, residual
@@ -32,10 +33,10 @@ def _moments(x: Array, offsets: Array) -> tuple[Array, Array, Array]:
 
 def _moments_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     """dM2 = 2 Σ (x - mean) dx, as the deviations sum to zero. The residual takes all of dmean."""
-    x, offsets = primals
+    (x, offsets), (x_dot, _) = primals, tangents
     result = _, center, residual = _moments(x, offsets)
     deviations = subtract(subtract(x, offsets, center, 0), offsets, residual, 0)
-    x_dot = offset_math.mask_tail(tangents[0], offsets)
+    x_dot = offset_math.mask_tail(x_dot, offsets)
     mean_dot = normalize(segment_sum(x_dot, offsets), offset_math.lengths(offsets), "mean")
     return result, (2 * segment_sum(deviations * x_dot, offsets), jnp.zeros_like(center), mean_dot)
 
