@@ -11,11 +11,13 @@ Differentiate, with `J` the Jacobian of `F` in the carry and `u` its tangent in 
 That system is block bidiagonal. One pass of the same loop solves it, and a pass the other way,
 which is backpropagation through time, solves its transpose. `u` is computed outside any loop, so
 the gradients of weights and inputs are large matrix products.
+
+The outputs count as part of `S` that `previous` drops.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,20 @@ from jaxseq._kernels.offsets import offset_math, tail, validity
 from jaxseq._kernels.recurrence import loop
 from jaxseq._kernels.scan.segment_scan import shift
 from jaxseq._kernels.scatter.gather_scatter import gather, scatter
+
+
+class _Arguments(NamedTuple):
+    """Of the cell, at one slot or at all."""
+
+    carry: Any
+    x: Any
+
+
+class _Results(NamedTuple):
+    """Of the cell, at one slot or at all. Tangents and cotangents hold lists of the `_floats`."""
+
+    carry: Any
+    y: Any
 
 
 def _floats(tree: Any) -> list[Array]:
@@ -69,7 +85,7 @@ def _with_carries(cell: loop.Cell) -> loop.Cell:
 
     def step(carry: Any, x: Any) -> Any:
         carry, y = cell(carry, x)
-        return carry, (carry, y)
+        return carry, _Results(carry, y)
 
     return step
 
@@ -82,58 +98,66 @@ def _fill_tails(tree: Any, used: Array) -> Any:
     return jax.tree.map(lambda x: tail.fill_tail(x, used), tree)
 
 
-def _solve(cell: TracedFunction, inputs: Any, offsets: Array, reverse: bool, rhs: Any) -> Any:
-    """The tangents of all carries and outputs, given `u` as `rhs`."""
+def _of_carry(cell: TracedFunction, at: _Arguments) -> Callable[[Sequence[Array]], _Results]:
+    """The cell as a function from the floats of its carry to those of its results."""
+    return lambda floats: _Results(*map(_floats, cell(_with_floats(at.carry, floats), at.x)))
 
-    def partial_in_carry(
-        cell: TracedFunction, carry: Any, x: Any
-    ) -> tuple[Callable[[Any], Any], Any]:
-        def step(floats: Sequence[Array]) -> Any:
-            return tuple(map(_floats, cell(_with_floats(carry, floats), x)))
 
-        return step, _floats(carry)
+def _carry_jvp(cell: TracedFunction, at: _Arguments, dot: Sequence[Array]) -> Any:
+    """`J dot`, at one slot."""
+    return jax.jvp(_of_carry(cell, at), (_floats(at.carry),), (dot,))[1]
 
-    def carry_jvp(cell: TracedFunction, at: Any, dot: Any) -> Any:
-        step, carry = partial_in_carry(cell, *at)
-        return jax.jvp(step, (carry,), (dot,))[1]
 
+def _forward_step(cell: TracedFunction, dot: Any, slot: tuple[_Arguments, _Results]) -> Any:
+    """Forward substitution: `dS[t] = J dS[t - 1] + u[t]`."""
+    at, u = slot
+    return _add(_carry_jvp(cell, at, dot), u)
+
+
+def _backward_step(cell: TracedFunction, later: Any, slot: tuple[_Arguments, _Results]) -> Any:
+    """Back substitution. A carry's cotangent is its `own`, plus what `later` slots pass back."""
+    at, own = slot
+    total = _Results(_add(later, own.carry), own.y)
+    (earlier,) = jax.vjp(_of_carry(cell, at), _floats(at.carry))[1](total)
+    return earlier, total.carry
+
+
+def _solve(
+    cell: TracedFunction, inputs: _Arguments, offsets: Array, reverse: bool, u: _Results
+) -> Any:
+    """`dS`: the tangents of all carries and outputs."""
     varying = vary_like(_floats(cell), offsets)
     used = offset_math.in_use(offsets, row_count(inputs))
+    batch = len(offsets) - 1
+    zeros = vary_like([jnp.zeros((batch, *x.shape[1:]), x.dtype) for x in u.carry], offsets)
 
-    def matvec(dots: Any) -> Any:
+    def matvec(dots: _Results) -> Any:
+        """`(I - J previous) dots`, from which JAX derives the derivatives of the solve."""
         # Second derivatives go through here, and must not sum a replicated weight's twice.
         weights = map(_replicated_like, varying, _floats(cell))
-        before = shift(dots[0], offsets, 0, reverse) if dots[0] else []
-        operands = _with_floats(cell, list(weights)), _fill_tails(inputs, used), before
-        return jax.tree.map(
-            lax.sub, dots, _mask(jax.vmap(carry_jvp, (None, 0, 0))(*operands), used)
-        )
-
-    def forward(dot: Any, slot: Any) -> Any:
-        return _add(carry_jvp(cell, slot[0], dot), slot[1])
-
-    def backward(cotangent: Any, slot: Any) -> Any:
-        step, carry = partial_in_carry(cell, *slot[0])
-        total = _add(cotangent, slot[1][0])
-        return jax.vjp(step, carry)[1]((total, slot[1][1]))[0], total
-
-    batch = len(offsets) - 1
-    zeros = vary_like([jnp.zeros((batch, *x.shape[1:]), x.dtype) for x in rhs[0]], offsets)
+        previous = shift(dots.carry, offsets, 0, reverse) if dots.carry else []
+        operands = _with_floats(cell, list(weights)), _fill_tails(inputs, used), previous
+        products = jax.vmap(_carry_jvp, (None, 0, 0))(*operands)
+        return jax.tree.map(lax.sub, dots, _mask(products, used))
 
     @jax.jit
-    def solve(b: Any) -> Any:
-        return loop.run(_with_carries(forward), zeros, (inputs, b), offsets, reverse)[1]
+    def solve(b: _Results) -> Any:
+        step = _with_carries(functools.partial(_forward_step, cell))
+        _, dots = loop.run(step, zeros, (inputs, b), offsets, reverse)
+        return dots
 
     @jax.jit
-    def solve_transposed(b: Any) -> Any:
-        return loop.run(backward, zeros, (inputs, b), offsets, not reverse)[1], b[1]
+    def solve_transposed(b: _Results) -> _Results:
+        step = functools.partial(_backward_step, cell)
+        _, totals = loop.run(step, zeros, (inputs, b), offsets, not reverse)
+        return _Results(totals, b.y)  # No later slot reads an output.
 
     # Under shard_map this casts all that its functions close over to varying, after tracing
     # them. Each is jitted, so that it keeps the types it was traced with.
     system = jax.jit(lambda dots: _entangle(matvec(_entangle(dots))))
     return _entangle(
         lax.custom_linear_solve(
-            system, _entangle(rhs), lambda _, b: solve(b), lambda _, b: solve_transposed(b)
+            system, _entangle(u), lambda _, b: solve(b), lambda _, b: solve_transposed(b)
         )
     )
 
@@ -158,33 +182,36 @@ def _run_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     cell_dot, recompute_dot, init_dot, xs_dot, _ = tangents
     result = final, carries, outputs = _run(*primals, reverse)
     no_output_dots = jax.tree.map(_no_tangent, outputs)
-    if recompute is not None:
+    if recompute is not None:  # It stands in for the cell, with the outputs as constant inputs.
         cell, cell_dot = recompute, recompute_dot
         xs, xs_dot = (xs, outputs), (xs_dot, no_output_dots)
     capacity = row_count(xs)
     used, empty = offset_math.in_use(offsets, capacity), offset_math.lengths(offsets) == 0
+    # Each sequence's first and last slot in the order of the loop. Reads and writes skip -1.
     ends = jnp.where(empty, -1, offsets[:-1]), jnp.where(empty, -1, offsets[1:] - 1)
     first, last = ends[::-1] if reverse else ends
 
     def previous(start: Array, carry: Array) -> Array:
         return scatter(jnp.roll(carry, -1 if reverse else 1, 0), first, start)
 
-    def init_tangent(dot: Any, carry: Array) -> Any:
+    def at_first_slots(dot: Any, carry: Array) -> Any:
         return dot if is_zero(dot) else scatter(jnp.zeros_like(carry), first, dot)
 
-    def all_slots(cell: TracedFunction, inputs: Any) -> Any:
-        outputs = jax.vmap(tail.freeze_if_unused(cell, used))(*_fill_tails(inputs, used))
-        return _mask(tuple(map(_floats, outputs)), used)
+    def all_slots(cell: TracedFunction, inputs: _Arguments) -> Any:
+        """`F`. The tail must not reach a gradient, even as NaN."""
+        results = jax.vmap(tail.freeze_if_unused(cell, used))(*_fill_tails(inputs, used))
+        return _mask(_Results(*map(_floats, results)), used)
 
-    inputs = jax.tree.map(previous, init, carries), xs
-    input_dots = jax.tree.map(init_tangent, init_dot, carries), xs_dot
-    rhs = jvp_of_perturbed(all_slots, (cell, inputs), (cell_dot, input_dots))
-    carry_dots, output_dots = _solve(cell, inputs, offsets, reverse, rhs)
+    inputs = _Arguments(jax.tree.map(previous, init, carries), xs)
+    # Of the carries that go in, `u` covers only `init`. The solve accounts for the others.
+    input_dots = _Arguments(jax.tree.map(at_first_slots, init_dot, carries), xs_dot)
+    u = jvp_of_perturbed(all_slots, (cell, inputs), (cell_dot, input_dots))
+    carry_dots, output_dots = _solve(cell, inputs, offsets, reverse, u)
 
-    init_dots = jvp_of_perturbed(_floats, [init], [init_dot])
+    init_dots = jvp_of_perturbed(_floats, [init], [init_dot])  # With symbolic zeros instantiated.
     final_dots = [
-        where_rows(empty, first, gather(dot, last, repeats=1))
-        for first, dot in zip(init_dots, carry_dots, strict=True)
+        where_rows(empty, start_dot, gather(dot, last, repeats=1))
+        for start_dot, dot in zip(init_dots, carry_dots, strict=True)
     ]
     dots = _with_floats((final, carries), [*final_dots, *carry_dots], _no_tangent)
     if recompute is not None:

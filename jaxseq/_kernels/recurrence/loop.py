@@ -55,24 +55,26 @@ def _run_lanes(
         new, y = cell(carry, x)
         return jax.tree.map(keep_if_done, new, carry), y
 
-    def iteration(number: Array, state: Any) -> Any:
+    def iteration(number: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        carry, buffers = state
         times = number * _UNROLL + iota(_UNROLL)[:, None]
         is_active = times < lengths[None]  # [_UNROLL, lanes]
-        times = jnp.minimum(times, lengths[None] - 1)
+        times = jnp.minimum(times, lengths[None] - 1)  # A lane that is done rereads its last slot.
         slots = starts[None] + (lengths[None] - 1 - times if reverse else times)
-        carry, buffers = state
         carry, results = loops.scan(step, carry, (take_rows(xs, slots), is_active), unroll=True)
         targets = jnp.where(is_active, slots, -1)
         return carry, jax.tree.map(
             lambda buffer, rows: put_rows(buffer, targets, rows, unique=True), buffers, results
         )
 
-    return loops.fori_loop(-(-max_over_vmap(lengths.max()) // _UNROLL), iteration, (init, buffers))
+    iterations = -(-max_over_vmap(lengths.max()) // _UNROLL)
+    return loops.fori_loop(iterations, iteration, (init, buffers))
 
 
 def _run_buckets(
     cell: Cell, init: Any, buffers: Any, xs: Any, offsets: Array, reverse: bool
 ) -> Any:
+    """`_run_lanes` on sequences of similar length at a time, so that few lanes idle."""
     starts, lengths, batch = offsets[:-1], offset_math.lengths(offsets), len(offsets) - 1
     buckets = -(-batch // max(_MIN_LANES, _STEP_ELEMENTS // max(row_size((init, xs)), 1)))
     if buckets == 1:
@@ -85,6 +87,7 @@ def _run_buckets(
 
     width, padding = -(-batch // buckets), -batch % buckets
     lengths, order = sort_with_indices(lengths)
+    # The spare lanes are empty, and go in front, with the shortest sequences.
     lengths, order = pad_rows(lengths, padding), pad_rows(order, padding, value=-1)
     lanes = jax.tree.map(
         lambda x: to_blocks(x, width), (*take_rows((init, starts), order), lengths)

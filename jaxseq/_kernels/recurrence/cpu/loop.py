@@ -1,7 +1,7 @@
 """The recurrent loop on CPU, where a lane that idles costs as much as one that works."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,13 @@ Cell = Callable[[Any, Any], tuple[Any, Any]]
 _VECTORIZE_FROM = 64  # From this many numbers in a carry and an input on, vector code pays.
 # XLA multithreads a gather from an array of this many bytes, however few rows it reads.
 _THREADED_BYTES, _FEW_LANES = 2**17, 8
+
+
+class _State(NamedTuple):
+    """A sequence changes lanes, so its carry lives in a table between steps."""
+
+    carries: Any  # [B, ...].
+    outputs: Any  # [N, ...].
 
 
 def _read(tree: Any, index: Array) -> Any:
@@ -43,26 +50,31 @@ def _write(tree: Any, index: Array, rows: Any) -> Any:
     return jax.tree.map(write, tree, rows)
 
 
-def _run_phase(cell: Cell, xs: Any, plan: schedule.Plan, phase: schedule.Phase, state: Any) -> Any:
-    """Runs one phase on the table of carries and the result buffers."""
+def _run_phase(
+    cell: Cell, xs: Any, plan: schedule.Plan, phase: schedule.Phase, state: _State
+) -> _State:
     # A gather that is fused into the cell stops it from being vectorized.
-    has_barrier = phase.width > 1 and row_size((state[0], xs)) >= _VECTORIZE_FROM
+    has_barrier = phase.width > 1 and row_size((state.carries, xs)) >= _VECTORIZE_FROM
 
-    def fetch(carries: Any, time: Array) -> Any:
+    def prefetch(carries: Any, time: Array) -> Any:
         """With no barrier, a carry must be read right after the write, or XLA copies the table."""
-        return None if has_barrier else _read(carries, plan.assignment(phase, time)[0])
+        if has_barrier:
+            return None
+        sequences, _ = plan.assignment(phase, time)
+        return _read(carries, sequences)
 
-    def step(time: Array, state: Any) -> Any:
-        (carries, buffers), carry = state
+    def step(time: Array, loop_carry: tuple[_State, Any]) -> tuple[_State, Any]:
+        (carries, outputs), carry = loop_carry
         sequences, slots = plan.assignment(phase, time)
         x = _read(xs, slots)
         if has_barrier:
             carry, x = loop_barrier((_read(carries, sequences), x))
         carry, y = cell(carry, x)
         carries = _write(carries, sequences, carry)
-        return (carries, _write(buffers, slots, y)), fetch(carries, time + 1)
+        return _State(carries, _write(outputs, slots, y)), prefetch(carries, time + 1)
 
-    return loops.fori_loop(phase.steps, step, (state, fetch(state[0], jnp.int32(0))))[0]
+    state, _ = loops.fori_loop(phase.steps, step, (state, prefetch(state.carries, jnp.int32(0))))
+    return state
 
 
 def _widen(tree: Any) -> Any:
@@ -75,12 +87,13 @@ def _cast_like(tree: Any, like: Any) -> Any:
 
 
 def run_packed(cell: Cell, init: Any, buffers: Any, xs: Any, offsets: Array, reverse: bool) -> Any:
+    """Runs the phases of `schedule` in turn. Returns the final carries, and the filled buffers."""
     plan = schedule.plan(offsets, row_count(xs), row_size((init, xs)), reverse)
 
     def widened(*operands: Any) -> Any:
         return _widen(cell(*_cast_like(operands, (init, xs))))
 
-    state, inputs = _widen(((init, buffers), xs))
+    state, inputs = _widen((_State(init, buffers), xs))
     for phase in plan.phases:
         state = _run_phase(widened, inputs, plan, phase, state)
-    return _cast_like(state, (init, buffers))
+    return _cast_like(tuple(state), (init, buffers))

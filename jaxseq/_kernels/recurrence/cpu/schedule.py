@@ -21,8 +21,12 @@ from jaxseq._base.tracing.transforms import max_over_vmap
 from jaxseq._kernels.offsets import offset_math
 
 _MAX_WIDTH = 1024
-_MIN_OVERHEAD = 4  # The fixed cost of a step, counted in lanes.
-_SMALL = 64  # Up to this capacity, choosing among widths saves less than it costs.
+_NARROW = 8  # The widest phase has at least this width, and a middle one has exactly this.
+# The cost model, counted in numbers: a step has a fixed cost, and so does each lane beside its own
+# numbers. `overhead` is the step's fixed cost, counted in lanes.
+_STEP_COST, _LANE_COST, _MIN_OVERHEAD = 2048, 6, 4
+# Up to this capacity, choosing among widths saves less than it costs, so there is one phase.
+_SMALL, _SMALL_WIDTH = 64, 4
 # Where a phase may stop, as fractions of the longest sequence.
 _STOPS = np.linspace(0, 1, 17, dtype=np.float32) ** 2
 
@@ -34,6 +38,14 @@ class Phase(NamedTuple):
     steps: Array
     start: Array
     end: Array
+
+
+class _Parts(NamedTuple):
+    """What one phase takes of every sequence."""
+
+    lengths: Array  # [B].
+    first_slots: Array  # [B]: where each part begins, in the direction of the loop.
+    steps: Array
 
 
 class Plan(NamedTuple):
@@ -55,7 +67,7 @@ class Plan(NamedTuple):
         is_active, item = index < count, phase.start + index.astype(np.int32)
         half = take_rows(self.half_ids, item)
         slot = take_rows(self.shifts, half) + (-item if self.reverse else item)
-        sequence = lax.rem(half >> 1, np.int32(self.batch))
+        sequence = lax.rem(half >> 1, np.int32(self.batch))  # The middle axis of [phases, B, 2].
         capacity = len(self.half_ids)
         return jnp.where(is_active, sequence, self.batch), jnp.where(is_active, slot, capacity)
 
@@ -66,20 +78,28 @@ def _widths(batch: int, overhead: float) -> list[int]:
     Skewed lengths keep about `batch / 16` lanes busy to the end. The products of a large cell gain
     enough from 32 rows or more to make up for leaving more to the next phase.
     """
-    per_lane = 4 if overhead <= _MIN_OVERHEAD and batch >= 128 else 16
-    widest = min(1 << round(math.log2(max(batch / per_lane, overhead, 8))), batch, _MAX_WIDTH)
-    return sorted({1, widest, 8 if widest >= 32 * overhead else 1}, reverse=True)
+    is_large_cell = overhead <= _MIN_OVERHEAD
+    sequences_per_lane = 4 if is_large_cell and batch >= 4 * 32 else 16
+    busy = max(batch / sequences_per_lane, overhead, _NARROW)
+    widest = min(1 << round(math.log2(busy)), batch, _MAX_WIDTH)
+    middle = [_NARROW] if widest >= 32 * overhead else []
+    return sorted({widest, *middle, 1}, reverse=True)
 
 
 def _makespan(slots: Array, longest: Array, width: int) -> Array:
+    """The steps that `width` lanes need for parts with so many `slots` in all."""
     return slots if width == 1 else jnp.maximum(-(-slots // width), longest)
 
 
 def _next_part(lengths: Array, widths: list[int], overhead: float) -> tuple[Array, Array]:
-    """How much of each sequence the first of `widths` should take, and in how many steps."""
+    """How much of each sequence the first of `widths` should take, and in how many steps.
+
+    It cuts all sequences at the same stop: the cheapest, if one later phase were to run the rest.
+    """
     longest = max_over_vmap(lengths.max())
     if len(widths) == 1:
         return lengths, _makespan(max_over_vmap(lengths.sum(dtype=np.int32)), longest, widths[0])
+    # The last stop is exact, where float32 might round it.
     stops = jnp.where(_STOPS < 1, (_STOPS * longest.astype(np.float32)).astype(np.int32), longest)
     taken = jnp.minimum(lengths[None], stops[:, None]).sum(1, np.int32)  # Slots, for each stop.
     taken, remaining = map(max_over_vmap, (taken, taken[-1] - taken))
@@ -95,20 +115,26 @@ def _next_part(lengths: Array, widths: list[int], overhead: float) -> tuple[Arra
     return jnp.minimum(lengths, stop), _makespan(get_row(taken, best), stop, widths[0])
 
 
-def plan(offsets: Array, capacity: int, size: int, reverse: bool) -> Plan:
-    """`size` counts the numbers in a carry and an input."""
-    batch, remaining = len(offsets) - 1, offset_math.lengths(offsets)
-    overhead = max(2048 / (size + 6), _MIN_OVERHEAD)
-    widths = [min(batch, 4)] if capacity <= _SMALL else _widths(batch, overhead)
-    parts, steps, first_slots = [], [], []
+def _cut_into_parts(
+    offsets: Array, capacity: int, widths: list[int], overhead: float, reverse: bool
+) -> list[_Parts]:
+    remaining, parts = offset_math.lengths(offsets), []
     for i in range(len(widths)):
-        part, count = _next_part(remaining, widths[i:], overhead)
-        first_slots.append(offsets[:-1] + remaining - 1 if reverse else offsets[1:] - remaining)
-        parts.append(part)
-        steps.append(jnp.minimum(count, capacity))
-        remaining -= part
+        lengths, steps = _next_part(remaining, widths[i:], overhead)
+        first_slots = offsets[:-1] + remaining - 1 if reverse else offsets[1:] - remaining
+        parts.append(_Parts(lengths, first_slots, jnp.minimum(steps, capacity)))
+        remaining -= lengths
+    return parts
 
-    timeline = offset_math.prefix_sums(jnp.concatenate(parts))
+
+def _wrap_around(parts: list[_Parts], widths: list[int], capacity: int, reverse: bool) -> Plan:
+    """Lays the parts on the timeline, and splits each where its first lane ends.
+
+    The items from `splits` on run earlier, and so take the part's first slots. Those before take
+    the rest. A part that fits in its lane has an empty second half.
+    """
+    batch, steps = len(parts[0].lengths), [part.steps for part in parts]
+    timeline = offset_math.prefix_sums(jnp.concatenate([part.lengths for part in parts]))
     bounds = [timeline[i * batch] for i in range(len(widths) + 1)]
     starts = timeline[:-1].reshape(len(widths), batch)  # [phases, B]
     ends = timeline[1:].reshape(len(widths), batch)
@@ -117,8 +143,17 @@ def plan(offsets: Array, capacity: int, size: int, reverse: bool) -> Plan:
     splits = starts + jnp.minimum(ends - starts, to_lane_end)
     # For each half, the item that the part's first slot would be.
     origins = jnp.stack([starts - (ends - splits), splits], 2)
-    shifts = jnp.stack(first_slots)[:, :, None] + (origins if reverse else -origins)
+    first_slots = jnp.stack([part.first_slots for part in parts])
+    shifts = first_slots[:, :, None] + (origins if reverse else -origins)
     half_offsets = jnp.append(jnp.stack([starts, splits], 2), timeline[-1])
     half_ids = offset_math.segment_ids(half_offsets, capacity)
     phases = list(map(Phase, widths, steps, bounds, bounds[1:]))
     return Plan(phases, half_ids, shifts.ravel(), batch, reverse)
+
+
+def plan(offsets: Array, capacity: int, size: int, reverse: bool) -> Plan:
+    """`size` counts the numbers in a carry and an input."""
+    batch, overhead = len(offsets) - 1, max(_STEP_COST / (size + _LANE_COST), _MIN_OVERHEAD)
+    widths = [min(batch, _SMALL_WIDTH)] if capacity <= _SMALL else _widths(batch, overhead)
+    parts = _cut_into_parts(offsets, capacity, widths, overhead, reverse)
+    return _wrap_around(parts, widths, capacity, reverse)
