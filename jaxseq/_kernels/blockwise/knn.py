@@ -210,12 +210,10 @@ def nearest(
 
     inputs = lax.stop_gradient(Sides(parts(q), parts(points)))
     q_offsets, p_offsets = offsets
-    pairs = SequencePairs(
-        ranges.readable(q_offsets, len(q)), ranges.readable(p_offsets, len(points))
-    )
+    rows, columns = ranges.readable(q_offsets, len(q)), ranges.readable(p_offsets, len(points))
     like = Sides(tuple(jax.ShapeDtypeStruct((len(q), k), x) for x in (dtype, np.int32)))
     search = _search(k, dot, exclude_self, precision)
-    values, indices = reduce_tiles(search, pairs, inputs, like).rows
+    values, indices = reduce_tiles(search, SequencePairs(rows, columns), inputs, like).rows
     starts = offset_math.expand(p_offsets[:-1], q_offsets, len(q))[:, None]
     found = (indices >= 0) & offset_math.in_use(q_offsets, len(q))[:, None]
     slots = where_rows(found, starts + indices, -1)

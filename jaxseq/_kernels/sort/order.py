@@ -24,18 +24,22 @@ def order_key(x: Array, *, flip: bool = False) -> Array:
         bits = bits_of(x)
         signed, bits = bits.dtype, bits.astype(wide)
         infinity = int(np.asarray(np.inf, x.dtype).view(signed))
+        # From sign and magnitude to two's complement, which has one zero.
         magnitude = bits & np.iinfo(signed).max
         key = jnp.where(bits < 0, -magnitude, magnitude)
         key = jnp.where(magnitude > infinity, infinity + 1, key)
     elif x.dtype.kind == "u" and x.dtype.itemsize >= 4:
-        key = lax.bitcast_convert_type(x, wide) ^ np.iinfo(wide).min
+        key = lax.bitcast_convert_type(x, wide) ^ np.iinfo(wide).min  # Zero becomes the lowest.
     else:
         key = x.astype(wide)
     return ~key if flip else key
 
 
 def flip_negatives(bits: Array) -> Array:
-    """Maps the bit patterns of floats to integers of the same order, and back."""
+    """Maps the bit patterns of floats to integers of the same order, and back.
+
+    A negative float falls as its magnitude grows, so its bits but the sign are inverted.
+    """
     return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
 
 

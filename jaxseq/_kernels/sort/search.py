@@ -12,6 +12,7 @@ def _is_before(x: Array, queries: Array, right: bool) -> Array:
     """`x < queries` in the order of `sort`, or `x <= queries` if `right`."""
     if order.is_mixed(x.dtype, queries.dtype):
         difference = order.difference(x, queries)
+        # NaN sorts last, so all of `x` is before it.
         return (difference <= 0 if right else difference < 0) | (queries != queries)
     dtype = dtypes.promote(x, queries)
     x, queries = (order.order_key(a.astype(dtype)) for a in (x, queries))

@@ -31,6 +31,7 @@ def top_k_keys(x: Array, largest: bool) -> Array:
     infinity, nan = (int(np.asarray(y, x.dtype).view(signed)) for y in (np.inf, np.nan))
     # To rank NaN last it becomes -inf, and every number moves up by one representable value.
     key = order_key(x) if largest else 1 - order_key(x)
+    # Back from two's complement to sign and magnitude.
     magnitude = jnp.where(key > infinity, nan, abs(key)).astype(signed)
     bits = jnp.where(key < 0, magnitude | np.iinfo(signed).min, magnitude)
     return lax.bitcast_convert_type(bits, x.dtype)
@@ -59,9 +60,8 @@ def dense_top_k(x: Array, k: int, largest: bool, axis: int) -> tuple[Array, Arra
 def _top_k_slots(
     keys: Array, offsets: Array, result_offsets: Array, *, k: int, capacity: int
 ) -> Array:
-    return take_rows(
-        segment_argsort(~keys, offsets), ranges.source_slots(offsets[:-1], result_offsets, capacity)
-    )
+    descending = segment_argsort(~keys, offsets)  # Unlike `-`, `~` cannot overflow.
+    return take_rows(descending, ranges.source_slots(offsets[:-1], result_offsets, capacity))
 
 
 def segment_top_k(x: Array, offsets: Array, k: int, largest: bool) -> tuple[Array, Array]:

@@ -31,7 +31,7 @@ def rank(words: Array) -> Array:
 def nonzero(words: Array, size: int) -> Array:
     """`[rows, size]`: the indices of each row's first set bits, padded with -1."""
     rows, width = words.shape
-    # Each word yields a run of the flat result.
+    # Each word yields a run of the flat result. A row's last run extends over its padding.
     starts = (jnp.minimum(rank(words), size) + iota(rows)[:, None] * size).ravel()
     word_ids = offset_math.segment_ids(jnp.append(starts, rows * size), rows * size)
     word = take_rows(words.ravel(), word_ids)

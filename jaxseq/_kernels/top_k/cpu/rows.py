@@ -20,21 +20,27 @@ from jaxseq._kernels.sort.cpu import sort_with_indices
 from jaxseq._kernels.sort.order import flip_negatives, order_key
 from jaxseq._kernels.top_k.cpu import bitsets
 
-_UNROLLED_ROW, _SHORT_ROW = 6, 32
-_LARGE_K = 128
+_UNROLLED_ROW, _SHORT_ROW = 6, 32  # The longest rows for the two rank sorts.
+_SORT_FRACTION = 4  # For more than 1/4 of a row, sorting it beats the heap.
+_LARGE_K = 128  # From here on, rows are pruned by a threshold.
+_NARROW_BLOCK, _WIDE_BLOCK = 16, 32
 _FUSED_SLICES = 8
 
 
 def _by_rank_sort(keys: Array, k: int) -> Array:
-    """An element's rank is the number of elements that beat it."""
-    size = keys.shape[1]
-    if size > _UNROLLED_ROW:
-        other, own, index = keys[:, :, None], keys[:, None], iota(size)[None, None]
-        beats = jnp.where(index.mT < index, other >= own, other > own)  # [rows, other, own]
-        ranks = beats.sum(1, jnp.int32, keepdims=True)
-        return jnp.where(ranks == index.mT[:, :k], index, 0).sum(2, jnp.int32)
+    """An element's rank is the number of elements that beat it. Of a tie, the earlier wins."""
+    other, own, index = keys[:, :, None], keys[:, None], iota(keys.shape[1])[None, None]
+    beats = jnp.where(index.mT < index, other >= own, other > own)  # [rows, other, own]
+    ranks = beats.sum(1, jnp.int32, keepdims=True)
+    # The ranks are a permutation, which a one-hot sum inverts.
+    return jnp.where(ranks == index.mT[:, :k], index, 0).sum(2, jnp.int32)
 
-    def index_at_rank(j: int) -> Array:  # Unrolled, all of this is one fusion.
+
+def _by_unrolled_rank_sort(keys: Array, k: int) -> Array:
+    """`_by_rank_sort` as one fusion."""
+    size = keys.shape[1]
+
+    def index_at_rank(j: int) -> Array:
         own = keys[:, j]
         beats = [keys[:, i] >= own if i < j else keys[:, i] > own for i in range(size)]
         rank = reduce_pairwise(lax.add, [flags.astype(jnp.int32) for flags in beats])
@@ -45,11 +51,13 @@ def _by_rank_sort(keys: Array, k: int) -> Array:
 
 def largest_keys(keys: Array, k: int) -> Array:
     """The indices of the k largest of each row of `[rows, n]` order keys, in order."""
+    if keys.shape[1] <= _UNROLLED_ROW:
+        return _by_unrolled_rank_sort(keys, k)
     if keys.shape[1] <= _SHORT_ROW:
         return _by_rank_sort(keys, k)
     if keys.dtype != jnp.int32:
         return lax.top_k(keys, k)[1]
-    if 4 * k > keys.shape[1]:
+    if _SORT_FRACTION * k > keys.shape[1]:
         return sort_with_indices(~keys)[1][:, :k]
     # The heap orders all bit patterns of float32, those of NaNs included.
     return lax.top_k(lax.bitcast_convert_type(flip_negatives(keys), jnp.float32), k)[1]
@@ -70,6 +78,7 @@ def _by_block_maxima(x: Array, k: int, largest: bool, width: int) -> Array:
     else:
         maxima = key(blocks).max(2)
     best = lax.sort(largest_keys(maxima, k), is_stable=False)  # In index order, for stable ties.
+    # The partial block follows the k others, so it is block k of the candidates.
     starts = jnp.pad(best * width, ((0, 0), (0, 1)), constant_values=whole)
     candidates = jax.vmap(take_rows)(blocks, best).reshape(rows, k * width)
     keys = key(jnp.concatenate([candidates, x[:, whole:]], 1))
@@ -95,6 +104,7 @@ def _column_maxima(x: Array, key: Callable[[Array], Array], columns: int) -> Arr
     """`[rows, columns]`, with each row viewed as a matrix. A partial last line is left out."""
     lines = x.shape[1] // columns
     span = -(-lines // _FUSED_SLICES)
+    # The last slices step back to fit. Reading a line twice changes no maximum.
     starts = [min(i * span, lines - span) for i in range(_FUSED_SLICES)]
     # Most of the work is elementwise. Fused into the reduction, it would not be vectorized.
     slices = [key(x[:, start * columns : (start + span) * columns]) for start in starts]
@@ -118,13 +128,15 @@ def _by_threshold(x: Array, k: int, largest: bool) -> Array:
     def overflows(words: Array) -> Array:
         return any_true(bitsets.popcount(words).sum(1, np.int32) > limit)
 
+    threshold = radix_select(has_enough, maxima[:, 0])[:, None]
+    at_least = bitsets.pack(key(x) >= threshold)
+
     def without_late_ties() -> Array:
+        """Drops a word's ties with the threshold if the earlier words have enough of them."""
         above = bitsets.pack(key(x) > threshold)
         ties_needed = k - bitsets.popcount(above).sum(1, np.int32, keepdims=True)
         return jnp.where(bitsets.rank(at_least & ~above) < ties_needed, at_least, above)
 
-    threshold = radix_select(has_enough, maxima[:, 0])[:, None]
-    at_least = bitsets.pack(key(x) >= threshold)
     candidates = loops.cond(overflows(at_least), without_late_ties, lambda: at_least)
 
     def sort_candidates() -> Array:
@@ -136,8 +148,9 @@ def _by_threshold(x: Array, k: int, largest: bool) -> Array:
 
 
 def top_k_indices(rows: Array, *, k: int, largest: bool) -> Array:
-    width = 32 if rows.shape[1] >= 256 * k else 16
-    if rows.shape[1] < 2 * k * width:
+    # Pruning keeps k blocks, which are wide if even those are at most an eighth of the row.
+    width = _WIDE_BLOCK if 8 * k * _WIDE_BLOCK <= rows.shape[1] else _NARROW_BLOCK
+    if 2 * k * width > rows.shape[1]:  # It would keep more than half.
         return largest_keys(order_key(rows, flip=not largest), k)
     if k >= _LARGE_K:
         return _by_threshold(rows, k, largest)

@@ -1,7 +1,7 @@
 """The top k of each sequence on CPU, without sorting it: by a tournament, or by radix select."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,12 +19,20 @@ from jaxseq._kernels.top_k.cpu.rows import largest_keys, radix_select
 # Up to here, a round for each result beats a pass over the buffer for each bit of the key.
 _SMALL_K = 32
 _MAX_SORTED = 4096  # So few keys are sorted in under a millisecond, which compiles twice as fast.
+_MAX_TILE = 16  # A tile's keys each take a bit of an int32.
+
+
+class _Tournament(NamedTuple):
+    maxima: Array  # [tiles]: the best key that remains in each.
+    remaining: Array  # [tiles]: a bit for each key not yet popped.
+    slots: Array  # The result so far.
 
 
 def _by_tournament(keys: Array, offsets: Array, result_offsets: Array, k: int, size: int) -> Array:
     """Keeps each tile's maximum. A round pops every sequence's best key from its best tile."""
     batch, lowest = len(offsets) - 1, dtypes.limits(keys.dtype)[0]
-    width = min(1 << max(math.isqrt(len(keys) // batch).bit_length() - 1, 0), 16)
+    # A round reads all of a sequence's maxima, and one tile. The root of its length balances those.
+    width = min(1 << max(math.isqrt(len(keys) // batch).bit_length() - 1, 0), _MAX_TILE)
     count, column = len(keys) // width + batch, iota(width)[None]
     tile_offsets = offset_math.prefix_sums(-(-offset_math.lengths(offsets) // width))
     ids = offset_math.segment_ids(tile_offsets, count)  # [count]: each tile's sequence.
@@ -38,9 +46,11 @@ def _by_tournament(keys: Array, offsets: Array, result_offsets: Array, k: int, s
     def maximum(rows: Array, bits: Array) -> Array:
         return jnp.where(unpack(bits), rows, lowest).max(1)
 
-    def pop(i: Array, state: Any) -> Any:
-        maxima, remaining, slots = state  # `remaining` has a bit for each key not yet popped.
+    def pop(i: Array, state: _Tournament) -> _Tournament:
+        """Ties go to the first tile, and within it to the first column."""
+        maxima, remaining, slots = state
         best = put_rows(jnp.full(batch, lowest, keys.dtype), ids, maxima, "max")
+        # A key may equal `lowest`, so only the bits tell that a tile is exhausted.
         has_best = (maxima == take_rows(best, ids)) & (remaining != 0)
         candidates = jnp.where(has_best, iota(count), count)
         tile = put_rows(jnp.full(batch, count, jnp.int32), ids, candidates, "min")
@@ -48,15 +58,15 @@ def _by_tournament(keys: Array, offsets: Array, result_offsets: Array, k: int, s
         winner = jnp.where((rows == best[:, None]) & unpack(bits), column, width).min(1)
         bits &= ~(1 << winner)
         target = jnp.where(i < offset_math.lengths(result_offsets), result_offsets[:-1] + i, -1)
-        return (
+        return _Tournament(
             put_rows(maxima, tile, maximum(rows, bits)),
             put_rows(remaining, tile, bits),
             put_rows(slots, target, take_rows(starts, tile) + winner),
         )
 
     remaining = (1 << sizes) - 1
-    state = maximum(tiles, remaining), remaining, jnp.zeros(size, jnp.int32)
-    return loops.fori_loop(k, pop, state)[2]
+    init = _Tournament(maximum(tiles, remaining), remaining, jnp.zeros(size, jnp.int32))
+    return loops.fori_loop(k, pop, init).slots
 
 
 def _unordered_top_k(keys: Array, offsets: Array, counts: Array, size: int) -> Array:
@@ -74,9 +84,10 @@ def _unordered_top_k(keys: Array, offsets: Array, counts: Array, size: int) -> A
     is_above, is_tie = barrier_if_large((keys > threshold, keys == threshold))  # Frees `threshold`.
     ties_before = offset_math.prefix_sums(is_tie)
     ties_needed = counts - count(lax.gt, kth)
-    last_tie = take_rows(ties_before, offsets[:-1]) + ties_needed
-    is_early = ties_before[:-1] < offset_math.expand(last_tie, offsets, len(keys))
-    return ranges.compact(is_above | (is_tie & is_early), offsets, size)[0]
+    tie_limit = take_rows(ties_before, offsets[:-1]) + ties_needed
+    is_early = ties_before[:-1] < offset_math.expand(tie_limit, offsets, len(keys))
+    slots, _ = ranges.compact(is_above | (is_tie & is_early), offsets, size)
+    return slots
 
 
 def _by_radix_select(
