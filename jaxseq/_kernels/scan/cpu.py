@@ -47,16 +47,20 @@ def _scan(combine: Combine, xs: Any, positions: Array, reverse: bool) -> Any:
         carry = combine(carry, *column)
         return carry, carry
 
+    # The padding copies a real row, for the user's function, and restarts in every slot.
     columns = jax.tree.map(lambda x: to_columns(x, x[-1:]), xs)
     positions = to_columns(positions, np.int32(0))
     in_block = (iota(width)[::-1] if reverse else iota(width))[:, None]
     restarts = (positions == 0) | (in_block == 0)
-    init = jax.tree.map(lambda x: x[0], columns)
+    init = jax.tree.map(lambda x: x[0], columns)  # Any row will do, as the first step restarts.
     totals, result = loops.scan(step, init, (columns, restarts), reverse=reverse)
     if blocks > 1:
-        totals = _scan(combine, totals, positions[0 if reverse else -1] // width, reverse)
+        # A block's total is of its last sequence, which began this many blocks before.
+        block_positions = positions[0 if reverse else -1] // width
+        totals = _scan(combine, totals, block_positions, reverse)
         carries = jax.tree.map(lambda x: jnp.roll(x, -1 if reverse else 1, 0), totals)
-        result = jax.vmap(functools.partial(combine, carries))(result, positions <= in_block)
+        began_in_block = positions <= in_block
+        result = jax.vmap(functools.partial(combine, carries))(result, began_in_block)
     return jax.tree.map(lambda x: from_blocks(x.swapaxes(0, 1))[:size], result)
 
 

@@ -14,15 +14,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import pad_rows, row_count, where_rows
+from jaxseq._base.indexing import (
+    from_blocks,
+    iota,
+    pad_rows,
+    reduce_pairwise,
+    row_count,
+    to_blocks,
+    where_rows,
+)
 from jaxseq._base.tracing import platform
 from jaxseq._base.tracing.linear import linear
 from jaxseq._base.tracing.transforms import Tree, custom_jvp
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.scan import cpu
-from jaxseq._kernels.scan.blocked import blocked_scan
 from jaxseq._kernels.segment.segment_reduce import reduce, segment_sum
-from jaxseq._kernels.segment.tiles import ADD, MULTIPLY
+from jaxseq._kernels.segment.tiles import ADD, MULTIPLY, Monoid
+
+_WIDTH = 16  # Of a block, which is read this often, from cache, to save passes.
 
 
 def _restarts(offsets: Array, capacity: int, reverse: bool) -> Array:
@@ -70,9 +79,34 @@ def shift(xs: Tree, offsets: Array, identity: Any, reverse: bool = False) -> Tre
     return result
 
 
+def _blocked_scan(monoid: Monoid, x: Array, ids: Array, reverse: bool = False) -> Array:
+    """The inclusive scan of each run of equal `ids`, which are sorted. Differentiable.
+
+    Scan-then-propagate: scans each block, scans the blocks' totals, and combines the two.
+    """
+    if reverse:
+        return _blocked_scan(monoid, x[::-1], ids[::-1])[::-1]
+    size, width, identity = len(x), min(len(x), _WIDTH), monoid.identity(x.dtype)
+    x = to_blocks(pad_rows(x, after=-size % width, value=identity), width)  # [blocks, width, ...]
+    ids = to_blocks(pad_rows(ids, after=-size % width), width)
+
+    def from_column(j: int) -> Array:
+        """Column `j`, in all columns whose prefix includes it."""
+        is_included = (ids == ids[:, j : j + 1]) & (iota(width)[None] >= j)
+        return where_rows(is_included, x[:, j : j + 1], identity)
+
+    result = reduce_pairwise(monoid.combine, list(map(from_column, range(width))))
+    if len(x) > 1:
+        # The scan up to the end of the block before, for the run that goes on from there.
+        carries = pad_rows(_blocked_scan(monoid, result[:, -1], ids[:, -1]), 1, -1, identity)
+        continues = ids == pad_rows(ids[:, -1:], 1, -1)
+        result = monoid.combine(result, where_rows(continues, carries[:, None], identity))
+    return from_blocks(result)[:size]
+
+
 @platform.kernel(serial=cpu.cumsum)
 def _inclusive_sum(x: Array, offsets: Array, *, reverse: bool) -> Array:
-    return blocked_scan(ADD, x, offset_math.segment_ids(offsets, len(x)), reverse)
+    return _blocked_scan(ADD, x, offset_math.segment_ids(offsets, len(x)), reverse)
 
 
 def _cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
@@ -99,12 +133,12 @@ def segment_product(x: Array, offsets: Array) -> Array:
 
 @platform.traced_kernel(cpu=cpu.prefix_and_suffix_products)
 def _prefix_and_suffix_products(x: Array, offsets: Array, ids: Array) -> list[Array]:
-    return [blocked_scan(MULTIPLY, x, ids, reverse) for reverse in (False, True)]
+    return [_blocked_scan(MULTIPLY, x, ids, reverse) for reverse in (False, True)]
 
 
 def _segment_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """d Π x = Σ_i (Π_{j<i} x_j) (Π_{j>i} x_j) dx_i. It never divides, and so is right at zeros."""
-    x, offsets = primals
+    (x, offsets), (x_dot, _) = primals, tangents
     others = offset_math.mask_tail(x, offsets, 1)
     if len(x):
         ids = offset_math.segment_ids(offsets, len(x))
@@ -113,7 +147,7 @@ def _segment_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         before = where_rows(continues[:-1], pad_rows(prefix, 1, -1), 1)
         after = where_rows(continues[1:], pad_rows(suffix, -1, 1), 1)
         others = before * after
-    return segment_product(x, offsets), segment_sum(others * tangents[0], offsets)
+    return segment_product(x, offsets), segment_sum(others * x_dot, offsets)
 
 
 segment_product.defjvp(_segment_product_jvp)
