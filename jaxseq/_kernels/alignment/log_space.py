@@ -14,11 +14,11 @@ from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math
 
 LOG_ZERO = -1e30
-_SHORT = 32
+_SHORT = 32  # The longest axis that `_maximum` reduces directly.
 
 
 def is_zero(x: Array) -> Array:
-    """Whether the probability is zero."""
+    """Whether the probability is zero, with a margin for what has been added to `LOG_ZERO`."""
     return x < LOG_ZERO / 10
 
 
@@ -77,4 +77,5 @@ def masked_scores(x: Array, offsets: Array) -> Array:
 def log_softmax(logits: Array, offsets: Array) -> Array:
     """Of each frame. If all its logits are -inf, no class is possible."""
     scores = clamp(masked_scores(logits, offsets))
+    # Logits that are all `LOG_ZERO` would otherwise come out uniform.
     return clamp(jax.nn.log_softmax(scores) + jnp.where(is_zero(scores), scores, 0))

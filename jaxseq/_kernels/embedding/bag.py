@@ -5,7 +5,7 @@ d_table[v] = Σ_{n: ids[n] = v} weights[n] d_out[bag(n)]
 d_weights[n] = d_out[bag(n)] · table[ids[n]]
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,23 +36,28 @@ Only a `padded` kernel tests for it. Without padding it occurs in no bag whose r
 """
 
 
-def _weighted_rows(table: Array, args: tuple[Array, Array | None]) -> Array:
-    ids, weights = args
-    rows = dtypes.widen(take_rows(table, ids))
-    return rows if weights is None else rows * unsqueeze_to(weights, rows.ndim)
+class _Lookups(NamedTuple):
+    rows: Array  # Ids in the table; for its gradient, bags in `d_out`.
+    weights: Array | None
 
 
-def _term(table: Array, args: Any, slots: Array, context: None) -> Array:
-    return _weighted_rows(table, args)
+def _weighted_rows(table: Array, lookups: _Lookups) -> Array:
+    rows = dtypes.widen(take_rows(table, lookups.rows))
+    return rows if lookups.weights is None else rows * unsqueeze_to(lookups.weights, rows.ndim)
 
 
-def _padded_term(table: Array, args: Any, slots: Array, context: None) -> Array:
-    return where_rows(args[0] != SKIP, _weighted_rows(table, args))
+def _term(table: Array, lookups: _Lookups, slots: Array, context: None) -> Array:
+    return _weighted_rows(table, lookups)
+
+
+def _padded_term(table: Array, lookups: _Lookups, slots: Array, context: None) -> Array:
+    return where_rows(lookups.rows != SKIP, _weighted_rows(table, lookups))
 
 
 @cpu.sequential_vmap
 def _sum(table: Array, weights: Array | None, ids: Array, offsets: Array, *, padded: bool) -> Array:
-    return reduce(ADD, (ids, weights), offsets, Partial(_padded_term if padded else _term, table))
+    term = Partial(_padded_term if padded else _term, table)
+    return reduce(ADD, _Lookups(ids, weights), offsets, term)
 
 
 def _row_dots(d_out: Array, table: Array, args: tuple[Array, Array]) -> Array:
@@ -74,7 +79,8 @@ def bag_sum(table: Array, weights: Array | None, ids: Array, offsets: Array, pad
         return _sum(table, weights, ids, offsets, padded=padded)
 
     def d_table(d_out: Array, weights: Array | None, ids: Array, _: Array, bags: Array) -> Array:
-        return sum_by_index(ids, Updates((bags, weights), Partial(_weighted_rows, d_out)), like)
+        updates = Updates(_Lookups(bags, weights), Partial(_weighted_rows, d_out))
+        return sum_by_index(ids, updates, like)
 
     def d_weights(d_out: Array, table: Array, ids: Array, _: Array, bags: Array) -> Array:
         return _evaluate(Updates((bags, ids), Partial(_row_dots, d_out, table)))
@@ -126,11 +132,12 @@ def _first_slot_of(best: Array, table: Array, ids: Array, offsets: Array) -> Arr
 
 
 def _bag_extreme_jvp(primals: Any, tangents: Any, **options: bool) -> tuple[Array, Array]:
-    table, ids, offsets = primals
-    table, table_dot = materialize(table), tangents[0]
+    """Each element of the result has a winning id of its own, so each column is a gather."""
+    (table, ids, offsets), (table_dot, _, _) = primals, tangents
+    table = materialize(table)
     result = bag_extreme(table, ids, offsets, **options)
     slot = _first_slot_of(result, table, ids, offsets)  # [B, ...]
-    if sparse.is_sparse(ids, table):
+    if sparse.is_sparse(ids, table):  # Widening the whole table would copy it.
         rows, ids = unique_inverse(ids, len(table))
         table_dot = gather(table_dot, rows)
     winners = where_rows(in_range(slot, len(ids)), take_rows(ids, slot), SKIP)

@@ -25,4 +25,5 @@ def evaluate_in_chunks(rows: Updates) -> Array:
         return lax.dynamic_update_slice_in_dim(result, rows.fn(args), start, 0)
 
     zeros = jnp.zeros_like(jax.eval_shape(rows.fn, rows.args))
-    return in_chunks(write, zeros, rows.args, row_size(rows.fn))
+    width = row_size(rows.fn)  # The leaves of `fn` are the tables that it reads.
+    return in_chunks(write, zeros, rows.args, width)

@@ -38,7 +38,8 @@ def zero_after_read(table: Array, rows: Array, axis_name: Hashable) -> Array:
     dependency, and XLA would copy the table to write it.
     """
     first = gather(lax.stop_gradient(table), _to_local(rows, table, axis_name)).ravel()[:1].real
-    return ((first > 0) & (first < -first)).sum(dtype=rows.dtype)
+    never = (first > 0) & (first < -first)  # XLA cannot tell that this is false.
+    return never.sum(dtype=rows.dtype)
 
 
 def write(table: Array, rows: Array, new: Array, axis_name: Hashable) -> Array:

@@ -24,6 +24,7 @@ def _safe_terms(dtype: np.dtype) -> int:
     """How many terms float32 can add in any order, for a result in `dtype`.
 
     Half precision hides far more drift: this many terms lose at most a quarter of its rounding.
+    With `bits` of mantissa, that is  n 2**-24 <= 2**-(bits + 1) / 4.
     """
     bits = int(jnp.finfo(dtype).nmant)  # type: ignore[no-untyped-call]  # From ml_dtypes.
     return max(int(2 ** (21 - bits)), SAFE_TERMS)
@@ -37,12 +38,13 @@ def add_sorted(total: Array, index: Array, rows: Array, *, safe: int = SAFE_TERM
     Its other rows become -0.0, which changes no bit where it is added. Dropping them instead would
     leave the indices unsorted.
     """
-    sums, span = rows, 1
+    sums, span = rows, 1  # Each of `sums` covers `span` of the original rows.
     while len(sums) > safe and dtypes.is_inexact(rows.dtype):
         span *= FAN_IN
         blocks, rest = divmod(len(index), span)
         sums = to_blocks(sums[: blocks * FAN_IN], FAN_IN).sum(1)  # [blocks, ...]
         block_index = to_blocks(index[: blocks * span], span)
+        # As `index` is sorted, a block has one index if its ends agree.
         is_uniform = jnp.repeat(block_index[:, 0] == block_index[:, -1], span)
         merged = from_blocks(where_rows(iota(span)[None] == 0, sums[:, None], -0.0))
         rows = where_rows(pad_rows(is_uniform, after=rest), pad_rows(merged, after=rest), rows)

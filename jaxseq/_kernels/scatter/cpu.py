@@ -18,6 +18,7 @@ from jaxseq._base.indexing import (
     iota,
     pad_rows,
     put_rows,
+    row_count,
     row_size,
     take_rows,
     unsqueeze_to,
@@ -31,6 +32,7 @@ from jaxseq._kernels.scatter.updates import FAN_IN, SAFE_TERMS, Updates
 
 # XLA materializes computed rows before it scatters or reduces them. This many stay in cache.
 _CHUNK_ELEMENTS = 2**16
+_MIN_CHUNKS = 16  # Fewer run as one, without a loop.
 
 
 @platform.only_if(lambda x, *_: x.dtype == jnp.float32 and x.ndim > 1 and 48 <= x.shape[-1] <= 64)
@@ -43,7 +45,7 @@ def gather(x: Array, fill: Array, index: Array) -> Array:
     bits = lax.bitcast_convert_type(take_rows(x, index), jnp.uint32)
     fill_bits = lax.bitcast_convert_type(fill, jnp.uint32)
     keep, zero = unsqueeze_to(in_range(index, len(x)), x.ndim), np.uint32(0)
-    kept = jnp.minimum(bits, jnp.where(keep, ~zero, zero))
+    kept = jnp.minimum(bits, jnp.where(keep, ~zero, zero))  # An AND, for such a mask.
     return lax.bitcast_convert_type(kept | jnp.where(keep, zero, fill_bits), x.dtype)
 
 
@@ -56,10 +58,10 @@ def in_chunks(
         chunk = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), xs)
         return step(result, start, chunk)
 
-    count = len(jax.tree.leaves(xs)[0])
+    count = row_count(xs)
     size = max(_CHUNK_ELEMENTS // max(width, 1), 1)
     chunks, rest = divmod(count, size)
-    if chunks < 16:
+    if chunks < _MIN_CHUNKS:
         return run(result, 0, count)
     result = loops.fori_loop(chunks, lambda i, result: run(result, i * size, size), result)
     return run(result, chunks * size, rest) if rest else result
@@ -82,6 +84,18 @@ def _add_in_float64(total: Array, index: Array, updates: Updates) -> Array:
         return put_updates(total.astype(jnp.float64), index, updates).astype(total.dtype)
 
 
+def _add_hot_rows(index: Array, updates: Updates, counts: Array, safe: int, total: Array) -> Array:
+    """Sums the updates of the rows with `counts` over `safe` in a compact float64 table."""
+    # Tied to the carry, or XLA would hoist this work out of `update_if` and always do it.
+    total, is_hot, index = lax.optimization_barrier((total, counts > safe, index))
+    rank = jnp.where(is_hot, offset_math.prefix_sums(is_hot)[:-1], -1)  # Among the hot rows.
+    max_hot = len(index) // safe
+    hot_rows = put_rows(jnp.full(max_hot, -1, jnp.int32), rank, iota(len(total)))
+    hot_index = where_rows(in_range(index, len(total)), take_rows(rank, index), -1)
+    zeros = jnp.zeros((max_hot, *total.shape[1:]), total.dtype)
+    return put_rows(total, hot_rows, _add_in_float64(zeros, hot_index, updates), "add")
+
+
 def add_unsorted(total: Array, index: Array, updates: Updates, *, safe: int) -> Array:
     """Accumulates in float64: all rows if they are narrow, else those with over `safe` updates."""
     if sparse.is_very_sparse(index, total):
@@ -92,23 +106,14 @@ def add_unsorted(total: Array, index: Array, updates: Updates, *, safe: int) -> 
     # Both passes read these, and XLA would compute a copy for each.
     updates = updates._replace(args=barrier_if_large(updates.args))
     counts = put_rows(jnp.zeros(len(total), jnp.int32), index, 1, "add")
-    total = put_updates(total, jnp.where(take_rows(counts, index) > safe, -1, index), updates)
-
-    def add_hot_rows(total: Array) -> Array:
-        # Tied to the carry, or XLA would hoist this work out of the loop and always do it.
-        total, is_hot, rows = lax.optimization_barrier((total, counts > safe, index))
-        rank = jnp.where(is_hot, offset_math.prefix_sums(is_hot)[:-1], -1)  # Among the hot rows.
-        max_hot = len(index) // safe
-        hot_rows = put_rows(jnp.full(max_hot, -1, jnp.int32), rank, iota(len(total)))
-        hot_index = where_rows(in_range(rows, len(total)), take_rows(rank, rows), -1)
-        zeros = jnp.zeros((max_hot, *total.shape[1:]), total.dtype)
-        return put_rows(total, hot_rows, _add_in_float64(zeros, hot_index, updates), "add")
-
+    cold_index = jnp.where(take_rows(counts, index) > safe, -1, index)
+    total = put_updates(total, cold_index, updates)
+    add_hot_rows = functools.partial(_add_hot_rows, index, updates, counts, safe)
     return loops.update_if(any_true(counts > safe), add_hot_rows, total)
 
 
 def add_sorted(total: Array, index: Array, rows: Array, *, safe: int = SAFE_TERMS) -> Array:
-    """The same tree by scatters alone, which reads `rows` once.
+    """The summation tree of `add.add_sorted` by scatters alone, which reads `rows` once.
 
     A block of rows with one index goes to a scratch row, appended to `total`. The scratch rows are
     the next level's input.
@@ -117,11 +122,12 @@ def add_sorted(total: Array, index: Array, rows: Array, *, safe: int = SAFE_TERM
     while sizes[-1] > 2 * safe and dtypes.is_inexact(rows.dtype):
         sizes.append(sizes[-1] // FAN_IN)
     total = pad_rows(total, after=sum(sizes[1:]))
+    # A row covers `span` of the first level. The next level starts at row `scratch`.
     span, scratch = 1, batch
     for size, blocks in itertools.pairwise([*sizes, 0]):
         # The scratch row of a mixed block holds zeros, so it may go to any of its indices.
         target = take_rows(index, iota(size) * span)
-        target = jnp.where(target < batch, target, -1)
+        target = jnp.where(target < batch, target, -1)  # Or it would land in a scratch row.
         block = iota(size) // FAN_IN
         span *= FAN_IN
         if blocks:

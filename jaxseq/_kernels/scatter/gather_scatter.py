@@ -68,7 +68,13 @@ def _gather_along_transpose(values: Array, index: Array, axis: int, size: int) -
     others = tuple(a for a in range(index.ndim) if a != axis)
     shape = (*values.shape[:axis], size, *values.shape[axis + 1 :])
     zeros = jnp.zeros(shape, values.dtype, out_sharding=jax.typeof(values).sharding)
-    axes = lax.ScatterDimensionNumbers((), (axis,), (axis,), others, others)
+    axes = lax.ScatterDimensionNumbers(
+        update_window_dims=(),
+        inserted_window_dims=(axis,),
+        scatter_dims_to_operand_dims=(axis,),
+        operand_batching_dims=others,
+        scatter_indices_batching_dims=others,
+    )
     return lax.scatter(zeros, index[..., None], values, axes, unique_indices=True, mode="drop")
 
 
@@ -166,14 +172,15 @@ def scatter_extreme(dst: Array, index: Array, rows: Array, *, mode: str) -> Arra
 
 
 def _scatter_extreme_jvp(primals: Any, tangents: Any, *, mode: str) -> tuple[Array, Array]:
-    dst, index, rows = map(materialize, primals)
+    """The mean of the tangents of all that equal the result. Where that is NaN, of the NaNs."""
+    (dst, index, rows), (dst_dot, _, rows_dot) = map(materialize, primals), tangents
     result = scatter_extreme(dst, index, rows, mode=mode)
     best = lax.stop_gradient(result)
     dst_wins = (dst == best) | (dst != dst)
     row_wins = (rows == take_rows(best, index)) | (rows != rows)
     ties = put_rows(dst_wins.astype(jnp.int32), index, row_wins.astype(jnp.int32), "add")
-    dst_dot = jnp.where(dst_wins, dtypes.widen(tangents[0]), 0)
-    rows_dot = jnp.where(row_wins, dtypes.widen(tangents[2]), 0)
+    dst_dot = jnp.where(dst_wins, dtypes.widen(dst_dot), 0)
+    rows_dot = jnp.where(row_wins, dtypes.widen(rows_dot), 0)
     total = scatter_add(dst_dot, index, rows_dot)
     return result, (total / jnp.maximum(ties, 1).astype(total.dtype)).astype(result.dtype)
 

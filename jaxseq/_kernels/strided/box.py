@@ -1,6 +1,7 @@
 """Reading and writing a rectangular window, which is clipped at the edges.
 
-`lax.dynamic_slice` would shift it instead.
+`lax.dynamic_slice` would shift it instead. So both directions slice at the nearest start that fits,
+and shift the contents of that slice. Only the window is padded for this, never the whole array.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from jaxseq._base.tracing import loops, platform
 from jaxseq._base.tracing.transforms import jit, vary_like
 
 Shape = tuple[int, ...]
+Branch = Callable[[], Array]
 
 
 def clamp(start: Array, shape: Shape, outer: Shape) -> Array:
@@ -42,21 +44,17 @@ def is_out_of_bounds(start: Array, shape: Shape, outer: Shape) -> Array:
     return jnp.any(start != clamp(start, shape, outer))
 
 
-def branch_on_cpu(
-    out_of_bounds: Array, general: Callable[[], Array], fast: Callable[[], Array]
-) -> Array:
+def branch_on_cpu(out_of_bounds: Array, general: Branch, fast: Branch) -> Array:
     """There a branch is free, and padding costs copies."""
     return loops.cond(out_of_bounds, general, fast)
 
 
 @platform.traced_kernel(cpu=branch_on_cpu)
-def _general_or_fast(
-    out_of_bounds: Array, general: Callable[[], Array], fast: Callable[[], Array]
-) -> Array:
+def _general_or_fast(out_of_bounds: Array, general: Branch, fast: Branch) -> Array:
     return general()  # It fuses into one kernel, and a branch would wait for the host.
 
 
-def if_in_bounds(start: Array, shape: Shape, outer: Shape, fast: Any, general: Any) -> Array:
+def if_in_bounds(start: Array, shape: Shape, outer: Shape, fast: Branch, general: Branch) -> Array:
     """May run `fast` if the window is in bounds. `general` is right either way.
 
     Pass what they close over through `vary_like`. Otherwise the gradient of a replicated operand is
@@ -96,9 +94,11 @@ def write(dst: Array, block: Array, start: Array, in_bounds: bool) -> Array:
         dst, block, start = vary_like((dst, block, start))
         overlap = tuple(map(min, block.shape, dst.shape))
         clamped = clamp(start, overlap, dst.shape)
+        # Where that slice begins in `block`. A start further out would miss it too, or overflow.
         block_start = clamped - jnp.maximum(start, -np.asarray(block.shape, np.int32))
 
         def general() -> Array:
+            """Where the shifted block does not reach, `dst` keeps its own values."""
             return _padded_slice(block, block_start, overlap, dynamic_slice(dst, clamped, overlap))
 
         block = if_in_bounds(start, block.shape, dst.shape, lambda: block, general)

@@ -20,7 +20,7 @@ def write_in_place(flat: Array, block: Array, start: Array, *, layout: Layout) -
     out_of_bounds = max_over_vmap(box.is_out_of_bounds(corner, shape, grid))
 
     def write_window(flat: Array) -> Array:
-        return box.write(flat.reshape(grid), block.reshape(shape), corner, True).ravel()
+        return box.write(flat.reshape(grid), block.reshape(shape), corner, in_bounds=True).ravel()
 
     flat = loops.update_if(~out_of_bounds, write_window, flat)
     return loops.update_if(out_of_bounds, write_span, flat)

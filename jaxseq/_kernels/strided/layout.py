@@ -2,12 +2,21 @@
 
 import dataclasses
 import itertools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxseq._kernels.strided.box import Shape
+
+
+class Window(NamedTuple):
+    """The box of `shape` at `corner`, in the buffer reshaped to `grid`."""
+
+    grid: Shape
+    corner: Array
+    shape: Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +68,16 @@ class Layout:
         return flat_indices
 
     def span_start(self, offset: Array) -> Array:
-        """The lowest flat index as the `[1]` start of a window, without overflow."""
+        """The lowest flat index as the `[1]` start of a window.
+
+        Against overflow, a very negative offset is raised to where the view is still out of bounds.
+        """
         return (jnp.maximum(offset, -1 - self.max_distance(+1)) - self.max_distance(-1))[None]
 
-    def as_window(self, size: int, start: Array) -> tuple[Shape, Array, Shape] | None:
-        """If nested strides divide one another: a reshape of the buffer, and a window of that.
+    def as_window(self, size: int, start: Array) -> Window | None:
+        """The view as a window of the reshaped buffer, if its nested strides divide one another.
 
+        The grid has an axis for each stride, and a last one for the elements within the shortest.
         The window is out of bounds if the view wraps around a row or leaves the buffer.
         """
         strides = [size, *self.strides, 1]
@@ -74,6 +87,7 @@ class Layout:
         shape = (*self.shape, 1)
         if any(np.greater(shape, grid)):
             return None
+        # `np.unravel_index`, but the first axis does not wrap, so that it can be out of bounds.
         corner = jnp.broadcast_to(start, len(grid)) // np.asarray(strides[1:], np.int32)
         wrapped = corner % np.asarray(grid, np.int32)
-        return grid, jnp.where(np.arange(len(grid)) == 0, corner, wrapped), shape
+        return Window(grid, jnp.where(np.arange(len(grid)) == 0, corner, wrapped), shape)

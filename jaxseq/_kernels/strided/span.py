@@ -1,4 +1,8 @@
-"""A nested view through the contiguous span that holds it, by slices and reshapes alone."""
+"""A nested view through the contiguous span that holds it, by slices and reshapes alone.
+
+Reshaped to `[extent, stride]`, the span has one step of the outermost axis in each row. As the
+strides nest, each row begins with the span of the remaining axes, and is split in the same way.
+"""
 
 from typing import Any
 
@@ -41,9 +45,9 @@ def _overlay(window: Array, block: Array, layout: Layout) -> Array:
 
 
 def read(flat: Array, start: Array, layout: Layout, fill: Any) -> Array:
-    return _unfold(box.read(flat, start, fill, (layout.span,), False), layout)
+    return _unfold(box.read(flat, start, fill, (layout.span,), in_bounds=False), layout)
 
 
 def write(flat: Array, block: Array, start: Array, *, layout: Layout) -> Array:
-    window = box.read(flat, start, jnp.zeros((), flat.dtype), (layout.span,), False)
-    return box.write(flat, _overlay(window, block, layout), start, False)
+    window = box.read(flat, start, jnp.zeros((), flat.dtype), (layout.span,), in_bounds=False)
+    return box.write(flat, _overlay(window, block, layout), start, in_bounds=False)

@@ -50,6 +50,7 @@ def read(x: Array, offset: Array, layout: Layout) -> Array:
     if nested is None:
         return gather(x.ravel(), layout.flat_indices(offset), jnp.asarray(missing))
     block = _read_box(x.ravel(), layout.span_start(offset), nested, missing)
+    # Undoes `as_nested`: restores the axes' order, those of stride 0, and the signs.
     block = block.transpose(np.argsort(layout.strided_axes))
     if block.size < math.prod(layout.shape):  # Widened, so that the gradient sums in float32.
         block = dtypes.widen(block)
@@ -65,7 +66,7 @@ def write(dst: Array, block: Array, offset: Array, layout: Layout) -> Array:
     if nested is None:
         flat_indices = layout.flat_indices(offset).ravel()
         return scatter_last(dst.ravel(), flat_indices, block.ravel()).reshape(dst.shape)
-    # Along a zero stride every write collides.
+    # Does to `block` what `as_nested` did to the layout. Along a zero stride the last write wins.
     last = tuple(slice(None) if stride else -1 for stride in layout.strides)
     order = [sorted(layout.strided_axes).index(axis) for axis in layout.strided_axes]
     block = jnp.flip(block, layout.reversed_axes)[last].transpose(order)
