@@ -11,6 +11,11 @@ from jax import Array
 from jaxseq._base import checks, coerce
 
 Weights = tuple[Array, Array, Array | None, Array | None]
+# For a GRU's three gates and an LSTM's four, each named by a letter. Keras has our order.
+_GATE_ORDERS = {
+    3: {"jaxseq": "zrn", "torch": "rzn", "onnx": "zrn", "nnx": "rzn"},
+    4: {"jaxseq": "ifgo", "torch": "ifgo", "onnx": "iofg", "nnx": "ifgo"},
+}
 _TORCH_KEY = re.compile(r"(weight|bias)_(ih|hh)_l(\d+)(_reverse)?")
 _DERIVED_KEY = re.compile(
     r"(parametrizations\.)?(?P<name>(weight|bias)_(ih|hh)(?P<suffix>(_l\d+(_reverse)?)?+))[._].+"
@@ -41,12 +46,15 @@ def _entry(mapping: Any, key: str, name: str) -> Any:
     return mapping[key]
 
 
-def _reordered(weights: Weights, source: str, target: str) -> Weights:
-    """Moves the gates, each named by a letter, from one order to another."""
+def _reordered(weights: Weights, gates: int, library: str) -> Weights:
+    """Moves the gates from the order of `library` to ours."""
+    source, target = _GATE_ORDERS[gates][library], _GATE_ORDERS[gates]["jaxseq"]
+    if source == target:
+        return weights
 
     def reorder(x: Array) -> Array:
-        gates = dict(zip(source, jnp.split(x, len(source), axis=-1), strict=True))
-        return jnp.concatenate([gates[gate] for gate in target], axis=-1)
+        parts = dict(zip(source, jnp.split(x, gates, axis=-1), strict=True))
+        return jnp.concatenate([parts[gate] for gate in target], axis=-1)
 
     return cast(Weights, jax.tree.map(reorder, weights))
 
@@ -129,8 +137,7 @@ def from_torch(state_dict: Any, gates: int, layer: int, reverse: bool) -> Weight
     recurrent, kernel = get("weight_hh", width, size), get("weight_ih", width, "I")
     has_bias = any(str(key).startswith("bias_") for key in state_dict)
     biases = (get("bias_ih", width), get("bias_hh", width)) if has_bias else (None, None)
-    weights = kernel, recurrent, biases[0], biases[1]
-    return _reordered(weights, "rzn", "zrn") if gates == 3 else weights
+    return _reordered((kernel, recurrent, biases[0], biases[1]), gates, "torch")
 
 
 def from_keras(kernel: Any, recurrent: Any, bias: Any, gates: int, two_biases: bool) -> Weights:
@@ -160,7 +167,7 @@ def from_onnx(kernel: Any, recurrent: Any, bias: Any, gates: int, direction: int
         None if both is None else both[:width],
         None if both is None else both[width:],
     )
-    return weights if gates == 3 else _reordered(weights, "iofg", "ifgo")
+    return _reordered(weights, gates, "onnx")
 
 
 def from_flax(params: Any, gates: int) -> Weights:
@@ -171,11 +178,12 @@ def from_flax(params: Any, gates: int) -> Weights:
         )
 
     layers = set(params) if isinstance(params, Mapping) else set()
-    if layers & {"dense_i", "dense_h"}:  # NNX, with the gates fused.
+    is_fused = bool(layers & {"dense_i", "dense_h"})  # As in NNX. Else each gate has two layers.
+    if is_fused:
         size = len(get("dense_h", "kernel", "H", f"{gates}H"))
         sides, width = (["dense_i"], ["dense_h"]), gates * size
     else:
-        names = "zrn" if gates == 3 else "ifgo"
+        names = _GATE_ORDERS[gates]["jaxseq"]
         sides = [f"i{x}" + "_" * (f"i{x}_" in layers) for x in names], [f"h{x}" for x in names]
         size = width = get(sides[0][0], "kernel", "I", "H").shape[1]
     inputs = len(get(sides[0][0], "kernel", "I", width))
@@ -192,5 +200,4 @@ def from_flax(params: Any, gates: int) -> Weights:
         return jnp.concatenate([found.get(layer, zeros) for layer in side])
 
     weights = kernel(sides[0], inputs), kernel(sides[1], size), bias(sides[0]), bias(sides[1])
-    is_fused_gru = gates == 3 and len(sides[0]) == 1
-    return _reordered(weights, "rzn", "zrn") if is_fused_gru else weights
+    return _reordered(weights, gates, "nnx") if is_fused else weights

@@ -58,7 +58,7 @@ class CellParams:
             (3, 12)
         """
         weights = importers.from_torch(state_dict, cls.gates, layer, reverse)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
+        return cls._of(weights, activation, gate_activation)
 
     @classmethod
     def from_flax(
@@ -79,7 +79,7 @@ class CellParams:
             4
         """
         weights = importers.from_flax(params, cls.gates)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
+        return cls._of(weights, activation, gate_activation)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: storage.encode(value) for name, value in vars(self).items()}
@@ -87,6 +87,23 @@ class CellParams:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({name: storage.decode(value) for name, value in state.items()})
+
+    @classmethod
+    def _of(
+        cls,
+        weights: Sequence[Any],
+        activation: Activation,
+        gate_activation: Activation,
+        **flags: Any,
+    ) -> Self:
+        static: dict[str, Any] = {name: bool(flag) for name, flag in flags.items()}
+        return cls(*weights, activation=activation, gate_activation=gate_activation, **static)
+
+    @classmethod
+    def _shapes(cls, input_size: int, hidden_size: int) -> list[tuple[int, ...]]:
+        """Of the `_WEIGHTS`."""
+        width = cls.gates * hidden_size
+        return [(input_size, width), (hidden_size, width), (width,), (width,)]
 
     @classmethod
     def _uniform(
@@ -97,8 +114,7 @@ class CellParams:
         if not dtypes.is_inexact(jnp.dtype(dtype)):
             raise TypeError(f"dtype must be a float type, got {jnp.dtype(dtype)}.")
         dtype = narrowing.as_dtype(dtype)
-        width, bound = cls.gates * size, size**-0.5
-        shapes = [(inputs, width), (size, width), (width,), (width,)][: 4 if use_bias else 2]
+        shapes, bound = cls._shapes(inputs, size)[: 4 if use_bias else 2], size**-0.5
         keys = zip(jax.random.split(key, 4), shapes, strict=False)
         return [jax.random.uniform(key, shape, dtype, -bound, bound) for key, shape in keys]
 
@@ -167,12 +183,7 @@ class GRUParams(CellParams):
             (3, 12)
         """
         weights = cls._uniform(key, input_size, hidden_size, use_bias, dtype)
-        return cls(
-            *weights,
-            reset_after=bool(reset_after),
-            activation=activation,
-            gate_activation=gate_activation,
-        )
+        return cls._of(weights, activation, gate_activation, reset_after=reset_after)
 
     @classmethod
     def from_gates(
@@ -195,12 +206,7 @@ class GRUParams(CellParams):
         weights = importers.from_gates(
             input_kernels, recurrent_kernels, input_biases, recurrent_biases
         )
-        return cls(
-            *weights,
-            reset_after=bool(reset_after),
-            activation=activation,
-            gate_activation=gate_activation,
-        )
+        return cls._of(weights, activation, gate_activation, reset_after=reset_after)
 
     @classmethod
     def from_keras(
@@ -222,12 +228,7 @@ class GRUParams(CellParams):
             4
         """
         weights = importers.from_keras(kernel, recurrent_kernel, bias, cls.gates, bool(reset_after))
-        return cls(
-            *weights,
-            reset_after=bool(reset_after),
-            activation=activation,
-            gate_activation=gate_activation,
-        )
+        return cls._of(weights, activation, gate_activation, reset_after=reset_after)
 
     @classmethod
     def from_onnx(
@@ -248,12 +249,7 @@ class GRUParams(CellParams):
             False
         """
         weights = importers.from_onnx(W, R, B, cls.gates, direction_index)
-        return cls(
-            *weights,
-            reset_after=bool(linear_before_reset),
-            activation=activation,
-            gate_activation=gate_activation,
-        )
+        return cls._of(weights, activation, gate_activation, reset_after=linear_before_reset)
 
 
 @_register
@@ -295,7 +291,7 @@ class LSTMParams(CellParams):
             (3, 16)
         """
         weights = cls._uniform(key, input_size, hidden_size, use_bias, dtype)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
+        return cls._of(weights, activation, gate_activation)
 
     @classmethod
     def from_keras(
@@ -314,7 +310,7 @@ class LSTMParams(CellParams):
             4
         """
         weights = importers.from_keras(kernel, recurrent_kernel, bias, cls.gates, False)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
+        return cls._of(weights, activation, gate_activation)
 
     @classmethod
     def from_onnx(
@@ -336,7 +332,7 @@ class LSTMParams(CellParams):
             3
         """
         weights = importers.from_onnx(W, R, B, cls.gates, direction_index)
-        return cls(*weights, activation=activation, gate_activation=gate_activation)
+        return cls._of(weights, activation, gate_activation)
 
 
 Layer: TypeAlias = GRUParams | LSTMParams | Sequence[GRUParams | LSTMParams]
@@ -369,9 +365,7 @@ def as_params(params: Any, cls: type[CellParams], name: str) -> CellParams:
         raise TypeError(f"{name} must be a {cls.__name__}, got {checks.describe(params)}.")
     shapes = [getattr(getattr(params, field), "shape", None) for field in _WEIGHTS]
     inputs, size = (shape[0] if shape else 0 for shape in shapes[:2])
-    width = cls.gates * size
-    wanted = [(inputs, width), (size, width), (width,), (width,)]
-    for field, shape, expected in zip(_WEIGHTS, shapes, wanted, strict=True):
+    for field, shape, expected in zip(_WEIGHTS, shapes, cls._shapes(inputs, size), strict=True):
         if shape != expected and not (field.endswith("bias") and getattr(params, field) is None):
             raise ValueError(
                 f"{name}.{field} must have shape {expected} for H = {size}, got {shape}. "
