@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseq._base import checks, coerce, dtypes, host_arrays, narrowing
+from jaxseq._base import checks, coerce, dtypes, narrowing
 from jaxseq._core import axes
 from jaxseq._core.concrete import host_values
 from jaxseq._core.operators import COMPARISONS, operate
@@ -281,7 +281,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: lambda **options: _full_like(fill_value=0, **options),
     np.ones_like: lambda **options: _full_like(fill_value=1, **options),
 }
-_BUILT_IN = {np.where: _where, np.concatenate: _concatenate}  # Before NumPy 2.4, no signature.
+# Before NumPy 2.4 these have no signature to bind.
+_BUILT_IN: dict[Any, Callable[..., Any]] = {np.where: _where, np.concatenate: _concatenate}
 
 
 def function(fn: Any, *args: Any, **options: Any) -> Any:

@@ -65,11 +65,15 @@ def on_device(x: Array | np.ndarray, like: Any = None) -> Array:
     is_placed = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
     device, *others = like.devices() if is_placed and like.committed else [None]
     with jax.ensure_compile_time_eval():
-        result: Any = jax.device_put(x, None if others else device)
-    if dtypes.is_weak(like) and like.dtype == result.dtype:
-        # As JAX does when it unpickles one. A cast would compile for every shape.
-        result.aval = result.aval.update(weak_type=True)
-    return cast(Array, result)
+        if dtypes.is_weak(like) and like.dtype == x.dtype:
+            x = _weakly_typed(x)
+        return cast(Array, jax.device_put(x, None if others else device))
+
+
+def _weakly_typed(x: np.ndarray) -> Any:
+    """Unpickles `x` as a weakly typed array. A cast to one would compile for every shape."""
+    unpickle, (*_, weak_state) = jax.device_put(0.0).__reduce__()
+    return unpickle(*x.__reduce__(), weak_state)
 
 
 def explicitly_moved(tree: Tree) -> Tree:

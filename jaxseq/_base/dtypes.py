@@ -29,7 +29,9 @@ def is_weak(x: Any) -> bool:
 
 
 def weaken(x: Array) -> Array:
-    weak: Array = lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+    weak: Array = lax.convert_element_type_p.bind(
+        x, new_dtype=x.dtype, weak_type=True, sharding=None
+    )
     return weak
 
 

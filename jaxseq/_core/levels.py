@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxseq._base import checks, coerce
 from jaxseq._base.tracing.transforms import jit
-from jaxseq._core.concrete import is_empty
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 
@@ -113,16 +112,11 @@ def common_levels(
 def paired(levels: Levels, other_levels: Levels, name: str, other_name: str) -> Levels:
     """Checks that the innermost sequences of two batches pair up. Returns the first's levels."""
     batches = len(levels[-1]) - 1, len(other_levels[-1]) - 1
-    if len(levels) == len(other_levels) == 1 and batches[0] != batches[1]:
-        raise ValueError(
-            f"{name} and {other_name} must hold the same number of sequences, got {batches[0]} and "
-            f"{batches[1]}. Sequence i of one pairs with sequence i of the other: align them with "
-            "take."
-        )
     if len(levels) != len(other_levels) or batches[0] != batches[1]:
         raise ValueError(
-            f"{name} must have a sequence for each one of {other_name}: got {batches[0]} sequences "
-            f"in {len(levels)} levels for {batches[1]} in {len(other_levels)}."
+            f"{name} must have a sequence for each one of {other_name}. They need equal depth, got "
+            f"{len(levels)} and {len(other_levels)}, and the same number of sequences, got "
+            f"{batches[0]} and {batches[1]}. Align them with take."
         )
     names = f"The outer levels of {name} and {other_name}"
     return (*common_levels(levels[:-1], other_levels[:-1], batches, names), levels[-1])

@@ -16,17 +16,12 @@ from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 
 
-def as_index(index: Any, name: str, levels: Levels, batch_name: str, fix: str | None) -> Ragged[Any]:
-    """An int32 index into the batch that has `levels`. Given a `fix`, it must be in range."""
+def as_index(index: Any, name: str, levels: Levels, batch_name: str) -> Ragged[Any]:
+    """An int32 index into the batch that has `levels`."""
     values, own_levels = unpack(index, name)
     values = unpacking.as_index_values(values, own_levels, name)
     level_checks.paired(own_levels, levels, name, batch_name)
     checks.check_size(values.size, f"{name}.size")
-    if fix:
-        host = host_values(values, own_levels)
-        lengths, counts = host_lengths(levels), host_lengths(own_levels)
-        if host is not None and lengths is not None and counts is not None:
-            check_positions(host, np.repeat(np.arange(len(lengths)), counts), lengths, name, fix)
     return nest(values, own_levels)
 
 
@@ -39,6 +34,14 @@ def check_positions(
         sequence = ids[outside[0, 0]]
         fix = f"Sequence {sequence} has {lengths[sequence]} elements. {fix}"
         checks.check_range(index[tuple(outside[0])], lengths[sequence], name, fix)
+
+
+def check_range(index: Ragged[Any], levels: Levels, name: str, fix: str) -> None:
+    """`check_positions` for a batch of indices, if all is concrete."""
+    host = host_values(index.flat_values, index.levels)
+    lengths, counts = host_lengths(levels), host_lengths(index.levels)
+    if host is not None and lengths is not None and counts is not None:
+        check_positions(host, np.repeat(np.arange(len(lengths)), counts), lengths, name, fix)
 
 
 def to_slots(index: Ragged, r: Ragged) -> Array:

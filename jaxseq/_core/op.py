@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,6 @@ from jaxseq._core.ragged import Ragged, is_batch, nest, nest_each, sizes_of, unp
 from jaxseq._core.roles import Role
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    Result = typing_extensions.TypeVar("Result", default=Any)
-else:
-    Result = TypeVar("Result")
 
 _Options = tuple[tuple[str, Any], ...]
 # Up to this much work, optimizing the machine code takes far longer than running it unoptimized.
@@ -68,8 +61,8 @@ def _with_rows(x: Array, count: int, unit: str, name: str) -> Array:
     return x
 
 
-def _whole(x: Any, name: str) -> Any:
-    if not isinstance(x, Ragged):
+def _whole(x: Any, name: str, required: bool = False) -> Any:
+    if not isinstance(x, Ragged) and not required:
         return x
     values, levels = unpack(x, name)
     return nest(_own(values), levels)
@@ -125,12 +118,15 @@ class Op:
         self._padded = jax.jit(padded, static_argnums=1)
         self._unoptimized = jax.jit(padded, static_argnums=1, compiler_options=_UNOPTIMIZED)
 
-    def __call__(self, *args: Any, **options: Any) -> Result:  # type: ignore[type-var]  # As the caller says.
+    def __call__(self, *args: Any, **options: Any) -> Any:
         """Arguments are positional, and options keywords."""
         if self.moves and self.first == 0 and not is_batch(args[0]):
             name = next(iter(self.signature.arguments))
-            each = unpacking.each_batch(lambda r, _: self(r, *args[1:], **options), args[0], name)
-            return cast(Result, each)
+            return unpacking.each_batch(
+                lambda r, name: self(_whole(r, name, required=True), *args[1:], **options),
+                args[0],
+                name,
+            )
         operands = self._checked(args)
         with jax.disable_jit(False):  # An op is compiled even then, as a primitive is.
             results = self._call_padded(operands, options) or self._exact(
@@ -139,7 +135,7 @@ class Op:
         for i, role in enumerate(self.signature.results):
             if role is Role.SLOTS:  # Outside jit, so that concrete offsets stay concrete.
                 results[i] = nest_each(results[i], self._first(operands).levels)
-        return cast(Result, tuple(results) if self.signature.returns_tuple else results[0])
+        return tuple(results) if self.signature.returns_tuple else results[0]
 
     def _first(self, operands: Sequence[Any]) -> Any:
         return None if self.first is None else operands[self.first]
@@ -221,7 +217,9 @@ class Op:
         factor = 1 if callable(self.cost) else self.cost
         padder = bucketing.Padder(bucketing.BUDGET / factor)
         try:
-            padded = [self._pad(padder, operands, *x) for x in zip(self.roles, operands, strict=True)]
+            padded = [
+                self._pad(padder, operands, *x) for x in zip(self.roles, operands, strict=True)
+            ]
             static, counts = self._pad_options(options)
         except bucketing.Unpadded:
             return None

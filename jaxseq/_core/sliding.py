@@ -50,18 +50,22 @@ class Sliding:
     """
 
     def __init__(self, kernel: Callable[..., Array], **traits: Any) -> None:
-        def run(r: Ragged, array: Shared[Array], *, window: Window, options: Any) -> Resized[Ragged]:
+        def run(
+            r: Ragged, array: Shared[Array], *, window: Window, options: Any
+        ) -> Resized[Ragged]:
             anchors, offsets = sliding_window.make_anchors(r.offsets, r.capacity, window)
             result = kernel(r.values, anchors, array, window, **dict(options))
             return Ragged.unchecked(result, offsets)
 
-        def same(r: Ragged, array: Shared[Array], *, window: Window, options: Any) -> PerSlot[Array]:
+        def same(
+            r: Ragged, array: Shared[Array], *, window: Window, options: Any
+        ) -> PerSlot[Array]:
             return run(r, array, window=window, options=options).values
 
         run.__name__ = same.__name__ = kernel.__name__
         self.new_offsets, self.same_offsets = op(sizes=_capacity, **traits)(run), op(**traits)(same)
 
-    def __call__(self, r: Ragged[Any], array: Array, window: Window, **options: Any) -> Ragged[Any]:
+    def __call__(self, r: Ragged[Any], array: Array, window: Window, **options: Any) -> Any:
         slots = len(r.flat_values)
         checks.check_size(slots + abs(window.length_change), "The capacity with the padding")
         checks.check_size(_capacity(r, window=window), "The number of windows")

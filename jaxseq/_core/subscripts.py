@@ -9,10 +9,10 @@ from jax import Array
 from jaxseq._base import checks, coerce, host_arrays
 from jaxseq._core import host_indexing
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.unpacking import as_mask
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, is_batch, nest, sizes_of, unpack
 from jaxseq._core.roles import PerSlot, Rows, Shared
+from jaxseq._core.unpacking import as_mask
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import selection
@@ -45,10 +45,10 @@ def _by_index(r: Rows[Ragged], index: Shared[Array], *, level: int) -> Rows[Ragg
     return nest(*selection.by_index(r.flat_values, r.levels, index, level))
 
 
-def by_mask(r: Any, keep: Any, name: str) -> Ragged[Any]:
+def by_mask(r: Any, keep: Any, name: str) -> Any:
     """Filters the level that matches `keep`: a batch, or an array for the innermost."""
-    values, levels = unpack(r, name)
-    flags, levels, at = as_mask(keep, "keep", len(values), levels, name)
+    values, own_levels = unpack(r, name)
+    flags, levels, at = as_mask(keep, "keep", len(values), own_levels, name)
     return _by_mask(nest(values, levels), flags, level=at)
 
 

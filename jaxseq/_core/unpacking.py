@@ -1,7 +1,7 @@
 """Checking the arguments that ops share, and reading concrete ones on the host."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import jax
@@ -73,7 +73,7 @@ def each_batch(
     """Applies `fn(batch, its name, **options)` to a batch, or to each in a pytree.
 
     Each of `others` is a pytree of the same structure, with its name, whose batch and name follow.
-    If `tree` is a dict, an option may be one too. `fn` then has its default for a key that is absent.
+    If `tree` is a dict, an option may be one too. For an absent key, `fn` has its default.
     """
     leaves, structure = named_leaves(tree, name, is_leaf)
     rows = [[x, key] for key, x in leaves.items()]
@@ -101,7 +101,7 @@ def each_batch(
 def each_array(
     fn: Callable[..., Any], tree: PyTree, name: str, rows: int | None = None, **options: Any
 ) -> PyTree:
-    """`each_batch` for arrays. A list of rows of one shape is one array, if it has so many `rows`."""
+    """`each_batch` for arrays. A list of items of one shape is one array, if it has `rows`."""
     is_rows = type(tree) is list and all(hasattr(x, "__array__") and not is_batch(x) for x in tree)
     if is_rows and len({np.shape(x) for x in tree}) <= 1 and rows in (None, len(tree)):
         return fn(tree, name, **options)
@@ -178,7 +178,9 @@ def counts_per_sequence(x: Any, levels: Levels, name: str) -> tuple[Array, Level
     return counts, levels
 
 
-def as_mask(given: Any, mask: str, slots: int, levels: Levels, name: str) -> tuple[Array, Levels, int]:
+def as_mask(
+    given: Any, mask: str, slots: int, levels: Levels, name: str
+) -> tuple[Array, Levels, int]:
     """Checks the `mask` for a batch of `slots`: an array, or a batch that may be less deep.
 
     Returns the flags, the levels of the batch, and the level that the mask applies to.

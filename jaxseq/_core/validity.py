@@ -1,5 +1,7 @@
 """Asking whether a `Ragged` is valid."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Apache Arrow list arrays."""
 
+from __future__ import annotations
+
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -171,7 +173,7 @@ def from_arrow(a: Any) -> Ragged[Any]:
     return host.assemble(as_column(a, "a"), "a")
 
 
-def to_arrow(r: Ragged[Any]) -> "pyarrow.ListArray":
+def to_arrow(r: Ragged[Any]) -> pyarrow.ListArray:
     """Converts to a `pyarrow.ListArray` of B lists. Runs on the host.
 
     Trailing axes become fixed-size lists. Arrow has no bfloat16, which is widened to float32.

@@ -1,5 +1,7 @@
 """Awkward Arrays."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,7 +61,7 @@ def from_awkward(a: Any) -> Ragged[Any]:
     return host.assemble(data, "a")
 
 
-def to_awkward(r: Ragged[Any]) -> "awkward.Array":
+def to_awkward(r: Ragged[Any]) -> awkward.Array:
     """Converts to an `awkward.Array` of B lists. Runs on the host.
 
     Trailing axes become regular axes. Awkward has no bfloat16, which is widened to float32.

@@ -1,5 +1,7 @@
 """Packing a stream of examples into batches of one fixed shape."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 

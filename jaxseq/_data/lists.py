@@ -1,5 +1,7 @@
 """Python lists of sequences."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast, overload

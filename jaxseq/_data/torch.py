@@ -1,5 +1,7 @@
 """torch's nested tensors and packed sequences."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -62,7 +64,7 @@ def from_torch(t: Any) -> Ragged:
     )
 
 
-def to_torch(r: Ragged) -> "Tensor":
+def to_torch(r: Ragged) -> Tensor:
     """Converts a batch that is not nested to a jagged nested tensor `[B, j, ...]` on the CPU.
 
     Example:

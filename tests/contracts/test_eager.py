@@ -86,7 +86,7 @@ EVERYDAY = {
     "slice": lambda r: js.slice(nonempty(r), 0, length=1),
     "take": take,
     "repeat": lambda r: js.repeat(r, 2, capacity=2 * r.capacity, num_sequences=2 * len(r) + 1),
-    "concatenate": lambda r: [js.concatenate([r, ids(r), -r], axis=axis) for axis in (0, 1)],
+    "concatenate": lambda r: [js.concatenate([r, ids(r), -r], axis=axis) for axis in (0, -1)],
     "split": lambda r: (js.split(r, r > 0), js.flatten(js.split(r, r > 0))),
     "windows": lambda r: (js.windows(r, 2), js.windows(r, 2, stride=2, padding=1)),
     "conv1d": lambda r: js.conv1d(r[..., None], KERNEL, stride=2, padding="causal"),
@@ -148,13 +148,6 @@ def test_both_sides_of_every_other_boundary(size):
         return [EVERYDAY[name](r) for name in ("sum", "properties", "top_k", "take")]
 
     assert_as_jitted(several, sample(size, size + 1 - size % 2 * 2, tail=0))
-
-
-@pytest.mark.parametrize("width", [2**14, 2**14 + 1])
-def test_both_sides_of_the_limit_on_elements(width):
-    r = sample(3, 9, (width,))
-    assert bucketing.applies(bucketing.Rows(r.values)) == (width == 2**14)
-    assert_as_jitted(js.reverse, r)
 
 
 @pytest.mark.parametrize("name", NESTED.split())

@@ -136,7 +136,7 @@ VALUE_ERRORS = [
     (lambda: js.slice(R, -1, length=1, clip=True), "start must not be negative"),
     (lambda: js.slice(R, 0, length=[1]), "length must be a scalar or have one entry"),
     (lambda: js.concatenate([], axis=0), "at least one"),
-    (lambda: js.concatenate([R, R], axis=2), "axis must be 0"),
+    (lambda: js.concatenate([R, R], axis=2), "axis 2 is out of range"),
     (lambda: js.concatenate([R, WIDE], axis=0), "rs[1] has 1 levels and trailing shape (3,)"),
     (lambda: js.concatenate([R, R[:1]], axis=1), "rs[1] has 1. To append"),
     (lambda: js.take(R, [0, 0], capacity=3), "capacity is 3, but 4"),
@@ -362,7 +362,7 @@ def test_traced_mistakes_give_an_invalid_batch_that_stays_invalid(fn, good, bad)
         assert not still_valid
 
 
-def test_traced_reads_are_nan_and_traced_writes_are_dropped():
+def test_traced_reads_and_writes_out_of_range_are_nan():
     @jax.jit
     def run(r, ids):
         return (
@@ -373,7 +373,13 @@ def test_traced_reads_are_nan_and_traced_writes_are_dropped():
             js.scatter_add(np.zeros((2, 2)), ids, r),
         )
 
-    expected = [[[np.nan], [3]], [1, 2, np.nan, 0], [1, np.nan], [1, np.nan], [[1, 2], [0, 0]]]
+    expected = [
+        [[np.nan], [3]],
+        [1, 2, np.nan, 0],
+        [1, np.nan],
+        [1, np.nan],
+        [[1, 2], [np.nan, np.nan]],
+    ]
     for got, wanted in zip(run(R, IDS), expected, strict=True):
         assert_close(got, wanted)
 

@@ -69,11 +69,18 @@ def test_a_write_never_leaves_its_sequence():
     ones = OUTSIDE.with_values(np.ones(5, np.float32))
     with pytest.raises(IndexError, match=r"dst_index holds 2.*drop=True"):
         js.spread(NODES, ones, OUTSIDE)
-    for result in (
-        js.spread(NODES, ones, OUTSIDE, drop=True),
-        jax.jit(js.spread)(NODES, ones, OUTSIDE),
-    ):
-        assert_rows(result, [[1, 11], [], [12, 13, 1]])
+    for run in (js.spread, jax.jit(js.spread, static_argnames="drop")):
+        assert_rows(run(NODES, ones, OUTSIDE, drop=True), [[1, 11], [], [12, 13, 1]])
+
+
+@pytest.mark.parametrize("mode", ["set", "add", "max"])
+@pytest.mark.parametrize("wrong", [-1, 3])
+def test_a_traced_write_out_of_range_makes_the_batch_invalid(wrong, mode):
+    index = js.from_list([[[0, 1]], [], [[2, 0], [1, wrong]]], capacity=5)
+    result = jax.jit(lambda i: js.spread(NODES, 99.0 + i * 0, i, mode=mode))(index)
+    assert not js.is_valid(result)
+    assert (result.values[:2] >= 99).all()
+    assert np.isnan(result.values[2:]).all()
 
 
 def test_graphs_without_edges():

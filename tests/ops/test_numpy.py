@@ -124,6 +124,13 @@ NAMES = {"np": np, "jnp": jnp, "js": js, "r": R, "x": X, "n": NESTED, "w": norma
         ("r.mean()", 3),
         ("np.sum(r)", 9),
         ("np.amax(r)", 6),
+        ("np.sum(a=r, where=True)", 9),
+        ("np.clip(r, a_min=2, a_max=None).ravel()", [2, 2, 6]),
+        ("np.clip(r, r * 0 + 2, 5).ravel()", [2, 2, 5]),
+        ("np.clip(js.from_list([[100, -5]], dtype='int16'), -32768, 32768).ravel()", [100, -5]),
+        ("np.clip(r.astype('uint8'), 0, 256).ravel()", [1, 2, 6]),
+        ("np.cumsum(r.astype('uint8') + 200, axis=1).ravel()", [201, 403, 206]),
+        ("np.concatenate([x, x], axis=-1).values.shape", [9, 2, 6]),
         ("r.mean(axis=1)", [1.5, 0, 6]),
         ("r.sum(-1)", [3, 0, 6]),
         ("(r > 1).mean()", 2 / 3),
@@ -172,9 +179,14 @@ def test_a_guess_that_works(guess, expected):
         ("np.add.reduce(r)", "r.sum"),
         ("np.vecdot(x, w)", "r.map"),
         ("np.add(r, 1, out=np.ones(5))", "immutable"),
-        ("np.clip(r, r, 9)", "js.map"),
-        ("np.concatenate([n, n], axis=1)", "axis 0, or 2"),
-        ("np.concatenate([x, x], axis=-1)", "js.map"),
+        ("np.clip(r, np.zeros(5), 9)", "broadcast"),
+        ("np.full_like(r.astype('uint8'), 300)", "uint8 cannot hold"),
+        ("np.sum(r, where=False)", "js.where"),
+        ("np.nan_to_num(r, copy=False)", "immutable"),
+        ("np.zeros_like(r, shape=5)", "js.from_lengths"),
+        ("np.repeat(r, 2, axis=1)", "each element n times"),
+        ("np.sum(r.astype('int32') + 2**30)", "does not fit in int32"),
+        ("np.concatenate([n, n], axis=1)", "pass axis=2"),
         ("js.softmax(r, axis=0)", "across sequences"),
         ("r + r.lengths", "broadcast"),
     ],
@@ -182,3 +194,16 @@ def test_a_guess_that_works(guess, expected):
 def test_a_guess_that_says_what_to_write(guess, advice):
     with pytest.raises((AttributeError, TypeError, ValueError), match=advice):
         eval(guess, NAMES)
+
+
+def test_another_librarys_array_gets_its_turn():
+    class Other:
+        def __array_function__(self, function, types, args, options):
+            return "the other's"
+
+    assert np.concatenate([R, Other()]) == np.clip(R, Other(), 1) == "the other's"
+
+
+def test_an_error_inside_a_property_is_not_hidden():
+    with pytest.raises(AttributeError, match="'NoneType' object has no attribute 'dtype'"):
+        js.Ragged.unchecked(None, R.offsets).dtype  # noqa: B018

@@ -82,7 +82,7 @@ RECORDS = [
     Record(
         "concatenate",
         Small(
-            lambda r, other: js.concatenate([other, r], axis=1),
+            lambda r, other: js.concatenate([other, r], axis=len(r.levels)),
             lambda s, other: np.concatenate([other, s]),
             label="1",
             takes={"other": per_slot(ROW)},
@@ -104,7 +104,7 @@ RECORDS = [
         Small(
             running_halves,
             lambda s: np.concatenate([s[:2].cumsum(0), s[2:].cumsum(0)]),
-            jnp.cumsum,
+            jnp.sum,
             label="flatten",
             **FLAT,
         ),

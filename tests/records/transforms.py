@@ -91,11 +91,11 @@ RECORDS = [
     ),
     Record(
         "cumsum",
-        Small(js.cumsum, lambda s: s.cumsum(0), jnp.cumsum, basic=True),
+        Small(js.cumsum, lambda s: s.cumsum(0), jnp.sum, basic=True),
         Small(
             lambda r: js.cumsum(r, reverse=True, exclusive=True),
             lambda s: pad(s[:0:-1].cumsum(0), 1, 0)[: len(s)][::-1],
-            jnp.cumsum,
+            jnp.sum,
             label="back",
         ),
         Large(js.cumsum, SCALARS),

@@ -69,7 +69,11 @@ class _Analysis:
             return self.scan(eqn, getattr(params.get("_prim"), "params", params)["jaxpr"], operands)
         if name in ("new_ref", "get", "swap", "addupdate", "freeze"):
             return self.access(eqn, operands)
-        if name == "jit" and params["name"] == "searchsorted" and not _only(Dependence, operands[0]):
+        if (
+            name == "jit"
+            and params["name"] == "searchsorted"
+            and not _only(Dependence, operands[0])
+        ):
             # One of its methods sorts the queries, yet each result depends on one query alone.
             return [_varying(*operands)]
         # Tracing one of jaxseq's kernels costs time, and shows nothing unless rows go in.

@@ -199,7 +199,9 @@ def _single_row(row: Dependence, eqn: Any, operand: int) -> _Result:
     return None if name == "pad" else row
 
 
-def transfer(rows: Dependence, eqn: Any, operand: int, result: int, constants: Constants) -> _Result:
+def transfer(
+    rows: Dependence, eqn: Any, operand: int, result: int, constants: Constants
+) -> _Result:
     """What one result of a primitive has of the `rows` in one of its operands."""
     name, params, axis = eqn.primitive.name, eqn.params, rows.axis
     old, new = eqn.invars[operand].aval.shape, eqn.outvars[result].aval.shape

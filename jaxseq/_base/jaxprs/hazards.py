@@ -7,7 +7,7 @@ from jax.extend import core
 
 from jaxseq._base.jaxprs import dataflow
 from jaxseq._base.jaxprs.callables import Trace, TracedFunction
-from jaxseq._base.jaxprs.dataflow import Facts, Taint
+from jaxseq._base.jaxprs.dataflow import Fact, Facts, Taint
 from jaxseq._base.jaxprs.dependence import Dependence
 
 _ALTERNATIVES = {
@@ -52,7 +52,7 @@ _mixing_whatever_the_consts = functools.lru_cache(maxsize=256)(_mixing)
 
 def refuse_mixing(program: TracedFunction, slots: int) -> None:
     """Raises if a slot's result depends on another slot."""
-    unknown = (frozenset(),) * len(program.consts)
+    unknown = (frozenset[Fact](),) * len(program.consts)
     if slots < 2 or not _mixing_whatever_the_consts(program.trace, unknown, slots):
         return
     # An index that it closes over may still read each row from itself, as np.arange(N) does.

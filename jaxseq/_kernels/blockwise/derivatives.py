@@ -23,6 +23,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxseq._base.tracing import settings
+from jaxseq._base.tracing.settings import Settings
 from jaxseq._base.tracing.transforms import PyTree, is_zero, vary_like
 from jaxseq._kernels.blockwise import loop
 from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling
@@ -57,6 +59,7 @@ class _Terms(NamedTuple):
     backward: Callable[[Tile, Sides, Sides], Sides]  # `(tile, primals, x) -> L x`.
     tiling: Tiling
     transposed: bool
+    settings: Settings  # Those of the call, as the loop is traced only when it is lowered.
 
 
 class _TileSum(NamedTuple):
@@ -134,7 +137,7 @@ def jvp_from_backward(
         return _select(backward(tile, *_unzip(primals), cotangents), perturbed)
 
     operands = _Operands(pairs, _zip(inputs, residuals), _select(tangents, perturbed))
-    return _tile_sum(_Terms(gradients, tiling, transposed=True), operands, like)
+    return _tile_sum(_Terms(gradients, tiling, True, settings.current()), operands, like)
 
 
 def _in_axes(mapped: Iterable[bool]) -> tuple[int | None, ...]:
@@ -149,7 +152,8 @@ def _run(*leaves: Array, params: _TileSum) -> list[Array]:
 
     for mapped in reversed(params.mapped):
         run = jax.vmap(run, _in_axes(mapped))
-    return run(*leaves)
+    with params.terms.settings.restored():
+        return run(*leaves)
 
 
 def _result_types(*leaves: Any, params: _TileSum) -> Any:
@@ -198,7 +202,7 @@ def _jvp(leaves: Any, dots: Any, *, params: _TileSum) -> Any:
     def next_order(old: _Operands) -> _Operands:
         return _Operands(old.pairs, primals=old.inputs, x=tangents)
 
-    terms = _Terms(backward, params.terms.tiling, transposed=True)
+    terms = params.terms._replace(backward=backward, transposed=True)
     mapped = [next_order(params.operands(flags)) for flags in params.mapped]
     y_dot = _tile_sum(terms, next_order(params.operands(leaves)), params.like, mapped)
     return _tile_sum_p.bind(*leaves, params=params), jax.tree.leaves(y_dot)

@@ -51,7 +51,7 @@ def mark_unreadable(result: Array, offsets: Array, capacity: int) -> Array:
 
 
 def _good_slots(offsets: Array, capacity: int) -> Array:
-    """`[N]`: the slots before the first unreadable sequence. If that has none, the last shows it."""
+    """`[N]`: the slots before the first unreadable sequence, and never the last slot then."""
     first_bad = first_true(~is_readable(offsets, capacity))
     start = jnp.where(first_bad > 0, jnp.minimum(get_row(offsets, first_bad), capacity - 1), 0)
     return (iota(capacity) < start) | is_valid(offsets, capacity)

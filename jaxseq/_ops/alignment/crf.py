@@ -11,6 +11,8 @@ function log Z, a logsumexp over all y, comes from the forward-backward algorith
 Every step subtracts its maximum, and those add up to log Z.
 """
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -18,32 +20,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, iota, pad_rows, select_row, take_rows, where_rows
-from jaxseq._base.tracing.transforms import custom_jvp, jit, with_auto_sharding
+from jaxseq._base.tracing.transforms import custom_jvp, with_auto_sharding
+from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, nest
 from jaxseq._core.results import Decoded
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Shared,
+)
 from jaxseq._kernels.alignment import log_space
 from jaxseq._kernels.alignment.transitions import expectation
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.recurrence.cells import scan_values
 from jaxseq._kernels.scatter import small_tables
 from jaxseq._kernels.segment.segment_reduce import count, segment_sum

@@ -11,35 +11,27 @@ Every step subtracts its maximum. Forced alignment is the Viterbi algorithm: the
 with max, and a backtrace.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import dtypes
 from jaxseq._base.indexing import pad_rows, select_row, take_rows, where_rows
-from jaxseq._base.tracing.transforms import custom_jvp, jit, with_auto_sharding
+from jaxseq._base.tracing.transforms import custom_jvp, with_auto_sharding
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import Decoded
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+)
 from jaxseq._kernels.alignment import log_space
 from jaxseq._kernels.alignment.log_space import LOG_ZERO
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.recurrence.cells import scan_values
 from jaxseq._kernels.scatter.gather_scatter import gather_along
 from jaxseq._kernels.segment.segment_reduce import segment_sum
@@ -104,7 +96,9 @@ def _ctc_loss(
     logits: Ragged, labels: Ragged, *, blank: int, max_labels: int, zero_infinity: bool
 ) -> PerSequence[Array]:
     offsets, log_probs = logits.offsets, log_space.log_softmax(logits.values, logits.offsets)
-    trellis = ctc_trellis.build(log_probs, offsets, labels.values, labels.offsets, blank, max_labels)
+    trellis = ctc_trellis.build(
+        log_probs, offsets, labels.values, labels.offsets, blank, max_labels
+    )
     result = _log_likelihood(trellis.emissions, trellis.label_lengths, offsets)
     loss = jnp.where(log_space.is_zero(result), 0 if zero_infinity else np.inf, 0 - result)
     return where_rows(trellis.is_valid, loss, np.nan).astype(dtypes.mean_dtype(logits.dtype))
@@ -187,7 +181,9 @@ def _ctc_align(
     path = jnp.where(is_label, take_rows(ids, starts + states // 2), blank)
     scores = segment_sum(gather_along(log_probs, path[:, None], 1)[:, 0], offsets)
     scores = where_rows(is_valid, where_rows(possible, scores, -np.inf), np.nan)
-    path = where_rows(offset_math.expand(is_valid, offsets, len(path)), path, dtypes.missing(path.dtype))
+    path = where_rows(
+        offset_math.expand(is_valid, offsets, len(path)), path, dtypes.missing(path.dtype)
+    )
     return offset_math.mask_tail(path, offsets), scores.astype(dtypes.mean_dtype(logits.dtype))
 
 

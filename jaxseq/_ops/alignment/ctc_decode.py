@@ -10,6 +10,8 @@ in its last label. A frame with class probabilities P does
 and keeps the W most likely prefixes.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import Any, NamedTuple
 
@@ -18,30 +20,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import iota, select_row, where_rows
-from jaxseq._base.tracing.transforms import jit, with_auto_sharding
+from jaxseq._base.tracing.transforms import with_auto_sharding
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._core.results import Decoded
+from jaxseq._core.roles import (
+    PerSequence,
+    Resized,
+)
 from jaxseq._kernels.alignment import log_space
 from jaxseq._kernels.alignment.log_space import LOG_ZERO
 from jaxseq._kernels.barrier import materialize
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.rearrange import selection
 from jaxseq._kernels.recurrence.cells import scan_values
 from jaxseq._kernels.scatter.gather_scatter import gather_along

@@ -16,15 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._base import checks
 from jaxseq._base.indexing import in_range, iota, pad_rows, take_rows, where_rows
-from jaxseq._core import pairing, unpacking
-from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._kernels.alignment.log_space import LOG_ZERO
 from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._ops.alignment.arguments import as_blank, unpack_scores
-
-_ROUND_TO = 16  # Of the default `max_labels`, so that eager calls share their compiled code.
 
 
 class Emissions(NamedTuple):
@@ -112,30 +106,3 @@ def final_states(states: Array, label_lengths: Array) -> tuple[Array, Array]:
     blank = jnp.where(past_last_blank == 0, states, 0).sum(1)
     label = jnp.where(is_label, states, 0).sum(1)
     return blank, where_rows(label_lengths > 0, label, LOG_ZERO)
-
-
-def unpack_arguments(
-    logits: Any, labels: Any, blank: Any, max_labels: Any, op: str
-) -> tuple[tuple[Array, Array, Array, Array], dict[str, Any]]:
-    """Returns the arguments of `build`, with logits in place of log-probabilities."""
-    values, offsets = unpack_scores(logits, "logits", op)
-    given, label_offsets = unpacking.unpack_flat(labels, "labels", op)
-    ids = unpacking.as_index_values(given, [label_offsets], "labels", ndim=1)
-    classes = values.shape[1]
-    pairing.check_same_batch(offsets, label_offsets, "logits and labels")
-    blank = as_blank(blank, classes)
-    if (host := host_values(ids, [label_offsets])) is not None:
-        checks.check_range(host, classes, "labels", f"logits has {classes} classes.")
-        if (host == blank).any():
-            raise ValueError(
-                f"labels holds {blank}, which is the blank. Leave blanks and padding out of the "
-                "labels, or name another class as blank=."
-            )
-    lengths = host_lengths([label_offsets])
-    longest = None if lengths is None else int(lengths.max(initial=0))
-    size = checks.resolve_size(longest, max_labels, "max_labels", "labels")
-    if max_labels is None:
-        size += -size % _ROUND_TO
-    max_labels = max(min(size, len(ids)), 1)
-    checks.check_size(len(values) * (2 * max_labels + 1), "capacity * (2 * max_labels + 1)")
-    return (values, offsets, ids, label_offsets), {"blank": blank, "max_labels": max_labels}

@@ -1,33 +1,21 @@
 """How many edits turn one sequence into another."""
 
+from __future__ import annotations
+
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base import dtypes
-from jaxseq._base.indexing import where_rows
-from jaxseq._base.tracing.transforms import jit
+from jaxseq._base import coerce, dtypes
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import is_empty
-from jaxseq._core.ragged import Ragged
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, nest
+from jaxseq._core.roles import (
+    PerSequence,
+)
 from jaxseq._kernels.alignment.edit_distance import distances
-from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.rearrange.ranges import readable
 
 

@@ -1,5 +1,7 @@
 """Attention within each sequence."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 from collections.abc import Callable
@@ -11,30 +13,26 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base.indexing import where_rows
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
+from jaxseq._base.indexing import where_rows
 from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.jaxprs.meshless import meshless
 from jaxseq._base.tracing.transforms import PyTree, auto_sharded, jit
+from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, nest_each, unpack_together
+from jaxseq._core.op import op
+from jaxseq._core.ragged import (
+    Ragged,
+    nest,
+    unpack_together,
+)
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Shared,
+)
 from jaxseq._kernels.blockwise.attention import attend
 from jaxseq._kernels.blockwise.tiles import Window
 from jaxseq._kernels.offsets import offset_math, validity

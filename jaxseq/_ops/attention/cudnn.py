@@ -16,26 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import from_blocks, in_range, iota, put_rows
-from jaxseq._base.tracing.transforms import jit
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Shared,
+)
 from jaxseq._kernels.blockwise.tiles import Window
-from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
 
@@ -107,7 +97,9 @@ def _pad(
 
 
 @op
-def _unpad(query: Ragged, key: Ragged, padded: Shared[Array], slots: Shared[Array]) -> PerSlot[Array]:
+def _unpad(
+    query: Ragged, key: Ragged, padded: Shared[Array], slots: Shared[Array]
+) -> PerSlot[Array]:
     """`key` only makes the result invalid where it is."""
     rows = jnp.full(query.capacity, -1, np.int32)
     rows = put_rows(rows, slots.ravel(), iota(slots.size), unique=True)

@@ -1,27 +1,18 @@
 """`crop` and `paste`: rectangular windows of a dense array."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
+from jaxseq._core.op import op
+from jaxseq._core.roles import (
+    Shared,
+)
 from jaxseq._kernels.strided import box
 from jaxseq._kernels.strided.box import Shape
 

@@ -1,5 +1,7 @@
 """Reading and writing slices by index: along any axis of an array, or within each sequence."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -10,33 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base.indexing import first_true, row_size
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import in_range, iota, where_rows
-from jaxseq._base.tracing.transforms import check_replicated, jit
+from jaxseq._base.indexing import first_true, in_range, iota, row_size, where_rows
+from jaxseq._base.tracing.transforms import check_replicated
 from jaxseq._core import local_indices, unpacking
 from jaxseq._core.concrete import host_values, is_empty
-from jaxseq._core.ragged import Ragged, V, unpack, unpack_together
+from jaxseq._core.op import op
+from jaxseq._core.ragged import (
+    Ragged,
+    V,
+    nest,
+    unpack,
+    unpack_together,
+)
+from jaxseq._core.roles import (
+    PerSlot,
+    Resized,
+    Shared,
+)
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
-from jaxseq._kernels.offsets import offset_math
-from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.scatter import gather_scatter
 
 _WRITES: dict[str, Callable[[Array, Array, Array], Array]] = {
@@ -118,8 +115,9 @@ def _gather_batch(r: Ragged[Any], index: Any, fill: Any) -> Ragged[Any]:
             f"A Ragged x needs a Ragged index, got {checks.describe(index)}. For one position in "
             "each sequence use take_along, for whole sequences take, and for slots x.values."
         )
-    fix = "Pass fill= to allow that." if fill is None else None
-    index = local_indices.as_index(index, "index", levels, "x", fix)
+    index = local_indices.as_index(index, "index", levels, "x")
+    if fill is None:
+        local_indices.check_range(index, levels, "index", "Pass fill= to allow that.")
     fill = coerce.as_fill(
         dtypes.missing(values.dtype) if fill is None else fill, values.dtype, "fill"
     )
@@ -253,8 +251,7 @@ def _spread_batch(dst: Any, src: Any, dst_index: Any, mode: str, drop: bool) -> 
             )
     values, levels = unpack(dst, "dst")
     (rows, index), index_levels = unpack_together([src, dst_index], ["src", "dst_index"])
-    fix = None if drop else "Pass drop=True to allow that."
-    targets = local_indices.as_index(nest(index, index_levels), "dst_index", levels, "dst", fix)
+    targets = local_indices.as_index(nest(index, index_levels), "dst_index", levels, "dst")
     if is_empty(rows, index_levels):  # Empty lists have no dtype or features.
         rows = coerce.as_array(np.zeros((*index.shape, *values.shape[1:]), values.dtype), "src")
     checks.check_same_dtype(values, "dst", rows, "src")
@@ -264,6 +261,8 @@ def _spread_batch(dst: Any, src: Any, dst_index: Any, mode: str, drop: bool) -> 
         raise ValueError(
             f"src must have values {expected}, with a row of dst for each index, got {rows.shape}."
         )
+    if not drop:
+        local_indices.check_range(targets, levels, "dst_index", "Pass drop=True to allow that.")
     return _spread_within(dst, targets, rows, mode=mode, drop=bool(drop))
 
 

@@ -1,38 +1,30 @@
 """The rows of a large table that a batch touches."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, host_arrays
 from jaxseq._base.indexing import get_row, in_range, pad_rows, where_rows
-from jaxseq._base.tracing.transforms import Tree, jit
+from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_values
-from jaxseq._core.ragged import Ragged, nest, unpack
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, is_batch, nest, unpack
+from jaxseq._core.roles import (
+    Rows,
+    Shared,
+)
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.sort.unique import unique_inverse
 
@@ -124,5 +116,7 @@ def unique_ids(
     given = [nest(*leaf) for leaf in leaves]
     rows, local = _unique_ids(given, size=size, capacity=max_rows, axis_name=axis_name)
     # The outermost offsets have not changed, and should stay concrete if they were.
-    local = [x.with_values(y.values) if is_batch(x) else y for x, y in zip(given, local, strict=True)]
+    local = [
+        x.with_values(y.values) if is_batch(x) else y for x, y in zip(given, local, strict=True)
+    ]
     return rows, jax.tree.unflatten(structure, local)

@@ -11,6 +11,8 @@ With input kernel W, recurrent kernel U, and biases left out:
 `s` is the gate activation, by default the sigmoid.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -19,24 +21,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.tracing.transforms import custom_jvp, jit, jvp_of_perturbed
+from jaxseq._base.tracing.transforms import custom_jvp, jvp_of_perturbed
+from jaxseq._core.op import op
+from jaxseq._core.roles import (
+    Shared,
+)
 from jaxseq._ops.recurrent.params import CellParams, GRUParams, LSTMParams, as_params
 
 State = tuple[Array, ...]

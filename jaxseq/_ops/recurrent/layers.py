@@ -1,5 +1,7 @@
 """GRU and LSTM layers over whole sequences, alone or stacked."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from typing import Any, cast, overload
@@ -9,28 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import batched_like, from_blocks, iota, where_rows
-from jaxseq._base.tracing.transforms import custom_jvp, jit, jvp_of_perturbed, vary_like
+from jaxseq._base.tracing.transforms import (
+    custom_jvp,
+    jvp_of_perturbed,
+    vary_like,
+)
 from jaxseq._core import unpacking
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._core.roles import (
+    PerSlot,
+    Shared,
+)
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.recurrence import derivatives
 from jaxseq._kernels.recurrence.cells import trace_cell
 from jaxseq._ops.recurrent import cells

@@ -1,33 +1,25 @@
 """`lax.scan` for every sequence at once."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, overload
 
 import jax
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import coerce, host_arrays
 from jaxseq._base.indexing import row_count
 from jaxseq._base.jaxprs import callables, hazards
 from jaxseq._base.tracing.transforms import PyTree, Tree
 from jaxseq._core import unpacking
-from jaxseq._core.ragged import Ragged, nest_each
-from jaxseq._kernels.offsets import validity
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, offsets_only
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Shared,
+)
 from jaxseq._kernels.recurrence import derivatives
 from jaxseq._kernels.recurrence.cells import trace_cell
 from jaxseq._kernels.recurrence.loop import Cell

@@ -1,26 +1,21 @@
 """The position of each sequence's maximum or minimum."""
 
-from typing import cast
+from __future__ import annotations
 
+from typing import Any, overload
+
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base.indexing import unsqueeze_to
+from jaxseq._core import axes
+from jaxseq._core.axes import INNERMOST, Default
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
+from jaxseq._core.roles import (
+    PerSequence,
+)
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets.offset_math import fill_empty
@@ -35,11 +30,11 @@ def _arg_extreme(r: Ragged, *, largest: bool) -> PerSequence[Array]:
 
 
 def _dense_argmax(x: Array, axis: tuple[int, ...]) -> Array:
-    return jnp.argmax(x, *axis).astype(np.int32)
+    return jnp.argmax(x, axis[0]).astype(np.int32)
 
 
 def _dense_argmin(x: Array, axis: tuple[int, ...]) -> Array:
-    return jnp.argmin(x, *axis).astype(np.int32)
+    return jnp.argmin(x, axis[0]).astype(np.int32)
 
 
 def _checked(r: Ragged[Any], axis: Any, largest: bool) -> Any:

@@ -1,32 +1,26 @@
 """All pairs of two batches' sequences."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks
 from jaxseq._base.indexing import iota, take_rows, where_rows
+from jaxseq._base.tracing.transforms import Tree
+from jaxseq._core import levels as level_checks
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, V, unpack
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, unpack
+from jaxseq._core.roles import (
+    Resized,
+    Size,
+)
 from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
 from jaxseq._kernels.segment import segment_reduce
@@ -52,7 +46,7 @@ def _cartesian(
     return Ragged.unchecked(first, offsets), Ragged.unchecked(second, offsets)
 
 
-def _pairs(a: Any, name: str, b: Any, b_name: str, capacity: int | None = None) -> Any:
+def _pairs(a: Any, name: str, b: Any, b_name: str, capacity: Any = None) -> Any:
     levels, b_levels = unpack(a, name)[1], unpack(b, b_name)[1]
     level_checks.paired(levels, b_levels, name, b_name)
     rows, columns = host_lengths(levels), host_lengths(b_levels)
@@ -86,4 +80,6 @@ def cartesian(
     unpacking.unpack_tree(a, "a"), unpacking.unpack_tree(b, "b")
     (a_name, any_a), (b_name, any_b) = (next(iter(x.items())) for x in (lefts, rights))
     firsts = unpacking.each_batch(lambda x, n: _pairs(x, n, any_b, b_name, capacity)[0], a, "a")
-    return firsts, unpacking.each_batch(lambda y, n: _pairs(any_a, a_name, y, n, capacity)[1], b, "b")
+    return firsts, unpacking.each_batch(
+        lambda y, n: _pairs(any_a, a_name, y, n, capacity)[1], b, "b"
+    )

@@ -1,38 +1,31 @@
 """Joining batches, or their sequences."""
 
+from __future__ import annotations
+
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._core import slotwise
-from jaxseq._base import checks
+from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import iota, reduce_pairwise
-from jaxseq._core import unpacking
+from jaxseq._base.tracing.transforms import Tree
+from jaxseq._core import levels as level_checks
+from jaxseq._core import slotwise, unpacking
 from jaxseq._core.concrete import slots_in_use
-from jaxseq._core.levels import common_levels
-from jaxseq._core.ragged import Ragged, V, unpack
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, nest, offsets_only, sizes_of, unpack
+from jaxseq._core.roles import (
+    Count,
+    Resized,
+    Rows,
+    Size,
+)
 from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
-
 
 _Sizes = int | Sequence[int] | None
 
@@ -109,7 +102,9 @@ def _join_sequences(batches: dict[str, Ragged[Any]], capacity: _Sizes) -> Ragged
 
 def _concatenate(*pairs: Any, axis: Any, capacity: _Sizes = None) -> Ragged[Any]:
     """Each batch comes with its name."""
-    batches = {name: nest(*unpack(r, name)) for r, name in zip(pairs[::2], pairs[1::2], strict=True)}
+    batches = {
+        name: nest(*unpack(r, name)) for r, name in zip(pairs[::2], pairs[1::2], strict=True)
+    }
     (name, first), rs = next(iter(batches.items())), list(batches.values())
     depth, axis = len(first.levels), checks.as_axis(axis, first.ndim, name)
     if 0 < axis < depth:
@@ -129,7 +124,7 @@ def _concatenate(*pairs: Any, axis: Any, capacity: _Sizes = None) -> Ragged[Any]
     if axis > depth:
         if capacity is not None:
             raise ValueError(f"axis={axis} joins features, and keeps the capacity. Use resize.")
-        return cast(Ragged[Any], slotwise.apply(lambda *xs: jnp.concatenate(xs, axis - depth), batches))
+        return slotwise.apply(lambda *xs: jnp.concatenate(xs, axis - depth), batches)
     checks.check_size(sum(len(r.flat_values) for r in rs), "The sum of the capacities")
     if axis:
         return _join_sequences(batches, capacity)

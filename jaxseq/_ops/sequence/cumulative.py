@@ -1,33 +1,26 @@
 """Prefix scans within each sequence."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
-import jax
-from jax import Array
-
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base.indexing import pad_rows
+from jax import Array, lax
+
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import row_count, where_rows
+from jaxseq._base.indexing import pad_rows, row_count, where_rows
 from jaxseq._base.jaxprs import callables, hazards
-from jaxseq._base.tracing.transforms import Tree
-from jaxseq._core import unpacking
-from jaxseq._core.ragged import Ragged, V, unpack
+from jaxseq._base.tracing.transforms import PyTree, Tree
+from jaxseq._core import axes, unpacking
+from jaxseq._core.axes import INNERMOST, Default
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, V, offsets_only, unpack
+from jaxseq._core.roles import (
+    PerSlot,
+    Shared,
+)
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, tail
 from jaxseq._kernels.scan import segment_scan
@@ -117,4 +110,6 @@ def associative_scan(fn: Callable[[Any, Any], Any], elems: Tree, *, reverse: boo
 
     combine, (xs, _) = callables.trace_loop(on_rows, (xs, xs), levels, retype=_widened_row)
     hazards.refuse_constant_draws(combine, "fn", "pair", "Draw outside, and put that in elems.")
-    return _associative_scan(offsets_only(levels, row_count(xs)), xs, combine, reverse=bool(reverse))
+    return _associative_scan(
+        offsets_only(levels, row_count(xs)), xs, combine, reverse=bool(reverse)
+    )

@@ -1,5 +1,7 @@
 """Splitting flat values into sequences: by lengths, by sorted ids or by keys."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
@@ -10,30 +12,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.host_arrays import leaf_types
 from jaxseq._base.indexing import any_true, in_range, put_rows, where_rows
 from jaxseq._base.tracing.transforms import PyTree, jit
-from jaxseq._core.ragged import Ragged, V, as_values, unpack
+from jaxseq._core import unpacking
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, V, as_values, is_batch, nest, sizes_of
+from jaxseq._core.roles import (
+    Indices,
+    Rows,
+    Size,
+)
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
 from jaxseq._kernels.sort.stable import sort_with_indices

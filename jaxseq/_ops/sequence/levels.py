@@ -1,34 +1,27 @@
 """Adding and removing a level of nesting."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, overload
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base import checks, coerce
+from jaxseq._base import checks
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows
+from jaxseq._base.tracing.transforms import PyTree
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, V, nest, sizes_of, unpack
+from jaxseq._core.roles import (
+    Rows,
+    Size,
+)
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 
 
@@ -37,7 +30,9 @@ def _split_sizes(r: Ragged[Any], _: Array, *, level: int, capacity: int) -> tupl
 
 
 @op(cost=2, sizes=_split_sizes, moves=True)
-def _split(r: Rows[Ragged], starts: Rows[Array], *, level: int, capacity: Size[int]) -> Rows[Ragged]:
+def _split(
+    r: Rows[Ragged], starts: Rows[Array], *, level: int, capacity: Size[int]
+) -> Rows[Ragged]:
     levels = r.levels
     offsets, slots = offset_math.innermost(levels[: level + 1]), len(starts)
     is_start = materialize(starts) | (offset_math.start_flags(offsets, slots, False) > 0)

@@ -1,34 +1,32 @@
 """To and from padded arrays."""
 
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, TypedDict, Unpack, overload
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jax.typing import ArrayLike
-import functools
-from typing import TypedDict, Unpack
+
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import from_blocks, in_range, iota, row_size, where_rows
+from jaxseq._base.indexing import from_blocks, in_range, iota, where_rows
+from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
+from jaxseq._core.roles import (
+    Count,
+    Padded,
+    Rows,
+    Shared,
+    Size,
+)
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.rearrange import ranges

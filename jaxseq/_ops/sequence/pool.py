@@ -1,28 +1,24 @@
 """Pooling: one result for each sequence."""
 
-from typing import cast
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, overload
 
 import jax.numpy as jnp
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
+from jaxseq._base import checks, dtypes
+from jaxseq._base.coerce import Values
+from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
 from jaxseq._core.axes import INNERMOST, Axes, Default
 from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._base.coerce import Values
 from jaxseq._core.ragged import Ragged, V, unpack
+from jaxseq._core.roles import (
+    PerSequence,
+    Shared,
+)
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import fill_empty
 from jaxseq._kernels.scan.segment_scan import segment_product
@@ -31,7 +27,7 @@ from jaxseq._kernels.segment import extremes
 from jaxseq._kernels.segment.segment_reduce import normalize, segment_sum
 
 _MODES = ("sum", "mean", "average", "sqrt", "max", "min", "first", "last")
-_DENSE = {"sum": jnp.sum, "mean": jnp.mean, "max": jnp.max, "min": jnp.min}
+_DENSE: dict[str, Any] = {"sum": jnp.sum, "mean": jnp.mean, "max": jnp.max, "min": jnp.min}
 
 
 @op(cost=2)

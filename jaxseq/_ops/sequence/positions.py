@@ -1,5 +1,7 @@
 """Reading and writing at a list of positions in each sequence."""
 
+from __future__ import annotations
+
 from typing import Any, cast, overload
 
 import jax
@@ -7,32 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.segment.segment_reduce import count
-from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import from_blocks, in_range, unsqueeze_to, where_rows
 from jaxseq._core import local_indices, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, V, unpack, unpack_together
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._core.op import op
+from jaxseq._core.ragged import (
+    Ragged,
+    V,
+    nest,
+    unpack,
+    unpack_together,
+)
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Shared,
+)
+from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter import gather_scatter
+from jaxseq._kernels.segment.segment_reduce import count
 
 _FIX = "Pass fill= to allow that."
 
@@ -124,9 +123,10 @@ def take_along(
     fill = None if fill is None else coerce.as_fill(fill, values.dtype, "fill")
     if not isinstance(positions, Ragged) or len(positions.levels) == len(levels) - 1:
         return cast(Array, _take_one_per_sequence(values, levels, positions, fill))
-    fix = _FIX if fill is None else None
-    index = local_indices.as_index(positions, "positions", levels, "r", fix)
+    index = local_indices.as_index(positions, "positions", levels, "r")
     _check_trailing(index.flat_values, values)
+    if fill is None:
+        local_indices.check_range(index, levels, "positions", _FIX)
     return _take_along(index, r, fill)
 
 
@@ -135,7 +135,9 @@ def _scatter_add(ids: Ragged, updates: PerSlot[Array], x: PerSequence[Array]) ->
     width, offsets = x.shape[1], ids.offsets
     used, is_inside = offset_math.in_use(offsets, ids.capacity), in_range(ids.values, width)
     slots = offset_math.segment_ids(offsets, ids.capacity) * width + ids.values
-    result = gather_scatter.scatter_add(from_blocks(x), jnp.where(used & is_inside, slots, -1), updates)
+    result = gather_scatter.scatter_add(
+        from_blocks(x), jnp.where(used & is_inside, slots, -1), updates
+    )
     is_whole = count(~is_inside, offsets) == 0
     return where_rows(is_whole, result.reshape(x.shape), dtypes.missing(x.dtype))
 

@@ -1,31 +1,25 @@
 """Quantiles of each sequence."""
 
-from typing import Any, cast
+from __future__ import annotations
+
+from typing import Any, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base import checks, coerce, dtypes, host_arrays
+from jaxseq._base import checks, dtypes, host_arrays
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import take_rows, unsqueeze_to, vmap_features, where_rows
+from jaxseq._core import axes
+from jaxseq._core.axes import INNERMOST, Axes, Default
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
+from jaxseq._core.roles import (
+    PerSequence,
+    Shared,
+)
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math
@@ -96,8 +90,12 @@ def _quantile(r: Ragged, q: Shared[Any], empty: Shared[Array]) -> PerSequence[Ar
 @overload
 def quantile(r: Ragged[V], q: Values, *, empty: Values = 0) -> V: ...
 @overload
-def quantile(r: Ragged[V], q: Values, *, axis: Axes, empty: Values = 0) -> V | Ragged[V] | Array: ...
-def quantile(r: Ragged[V], q: Values, *, axis: Axes | Default = INNERMOST, empty: Values = 0) -> Any:
+def quantile(
+    r: Ragged[V], q: Values, *, axis: Axes, empty: Values = 0
+) -> V | Ragged[V] | Array: ...
+def quantile(
+    r: Ragged[V], q: Values, *, axis: Axes | Default = INNERMOST, empty: Values = 0
+) -> Any:
     """The `q`-th quantile of each sequence and feature, with linear interpolation as in NumPy.
 
     Args:

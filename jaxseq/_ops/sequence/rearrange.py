@@ -1,33 +1,28 @@
 """Moving elements within each sequence."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import subscripts, unpacking
 from jaxseq._core.concrete import host_lengths
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Resized,
+    Shared,
+)
 from jaxseq._kernels.convolution import sliding_window
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
@@ -72,7 +67,9 @@ def shift(r: Tree, n: int = 1, *, fill: Values | Mapping[Any, Values] = 0) -> Tr
 
     def apply(r: Any, name: str, fill: Any = 0) -> Ragged[Any]:
         values, _ = unpack(r, name)
-        return _shift(r, coerce.as_fill(fill, values.dtype, "fill", values.shape[1:]), step=-distance)
+        return _shift(
+            r, coerce.as_fill(fill, values.dtype, "fill", values.shape[1:]), step=-distance
+        )
 
     return unpacking.each_batch(apply, r, "r", fill=fill)
 

@@ -1,32 +1,26 @@
 """The same sequences in other sizes."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-import itertools
-from jaxseq._base.indexing import pad_rows
 from jaxseq._base import checks
+from jaxseq._base.indexing import pad_rows
+from jaxseq._base.tracing.transforms import Tree
+from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, slots_in_use
-from jaxseq._core.ragged import Ragged, V, nest, unpack
-from jaxseq._kernels.offsets import offset_math
-from jaxseq._kernels.offsets.offset_math import Levels
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, nest, sizes_of, unpack
+from jaxseq._core.roles import (
+    Rows,
+    Size,
+)
+from jaxseq._kernels.offsets import offset_math, validity
 
 _Sizes = int | Sequence[int | None] | None
 
@@ -79,5 +73,5 @@ def resize(
         >>> js.resize(js.from_list([[1, 2], [3]]), capacity=8, num_sequences=3)
         Ragged([[1, 2], [3], []], dtype=int32, capacity=8)
     """
-    sizes = {"num_sequences": num_sequences, "capacity": capacity}
+    sizes: dict[str, Any] = {"num_sequences": num_sequences, "capacity": capacity}
     return unpacking.each_batch(_checked_resize, r, "r", **sizes)

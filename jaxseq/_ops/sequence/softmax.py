@@ -1,30 +1,26 @@
 """Softmax and its logarithms, within each sequence."""
 
-from typing import cast, overload
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, overload
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._base import coerce, dtypes
+from jaxseq._base import dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import where_rows
+from jaxseq._core import axes
+from jaxseq._core.axes import INNERMOST, Axes
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Shared,
+)
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import validity

@@ -1,5 +1,7 @@
 """Choosing and repeating whole sequences."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,28 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import in_range, take_rows
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
-from jaxseq._core.ragged import Ragged, unpack
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, nest, unpack
+from jaxseq._core.roles import (
+    Indices,
+    PerSequence,
+    Rows,
+    Size,
+)
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
@@ -95,7 +89,9 @@ def take(r: Tree, index: Values, *, capacity: _Sizes | Mapping[Any, _Sizes] = No
         if not isinstance(x, Ragged):
             return _take_rows(x, rows)
         _, levels = unpack(x, name)
-        pairs = zip(_slots_taken(levels, rows), checks.per_level(capacity, len(levels)), strict=True)
+        pairs = zip(
+            _slots_taken(levels, rows), checks.per_level(capacity, len(levels)), strict=True
+        )
         return _take(x, rows, capacities=tuple(checks.resolve_size(*n, "capacity") for n in pairs))
 
     return unpacking.each_batch(apply, r, "r", capacity=capacity)
@@ -110,11 +106,15 @@ def _repeat(
     values, (new_offsets,) = ranges.take(x, [offsets], index, [capacity])
     # Copies that did not all fit, or a negative count.
     bad_sequences = take_rows(copies, index + 1) > batch
-    offsets = validity.invalidate(new_offsets, capacity, bad_sequences, bad_batch=copies[-1] > batch)
+    offsets = validity.invalidate(
+        new_offsets, capacity, bad_sequences, bad_batch=copies[-1] > batch
+    )
     return Ragged.unchecked(values, offsets)
 
 
-def _checked_repeat(r: Any, name: str, counts: Any, num_sequences: Any, capacity: Any = None) -> Any:
+def _checked_repeat(
+    r: Any, name: str, counts: Any, num_sequences: Any, capacity: Any = None
+) -> Any:
     _, offsets = unpacking.unpack_flat(r, name, "repeat")
     counts, _ = unpacking.counts_per_sequence(counts, [offsets], "counts")
     times, lengths = checks.concrete(counts), host_lengths([offsets])
@@ -123,7 +123,9 @@ def _checked_repeat(r: Any, name: str, counts: Any, num_sequences: Any, capacity
         times = np.zeros(len(r), np.int64) + times
         copies, slots = times.sum(), None if lengths is None else times @ lengths
     batch = checks.resolve_size(copies, num_sequences, "num_sequences", "sequences")
-    return _repeat(r, counts, batch=batch, capacity=checks.resolve_size(slots, capacity, "capacity"))
+    return _repeat(
+        r, counts, batch=batch, capacity=checks.resolve_size(slots, capacity, "capacity")
+    )
 
 
 def repeat(
@@ -146,5 +148,5 @@ def repeat(
         >>> js.repeat(js.from_list([[1, 2], [3], [4]]), [2, 0, 1])
         Ragged([[1, 2], [1, 2], [4]], dtype=int32, capacity=5)
     """
-    sizes = {"num_sequences": num_sequences, "capacity": capacity}
+    sizes: dict[str, Any] = {"num_sequences": num_sequences, "capacity": capacity}
     return unpacking.each_batch(_checked_repeat, r, "r", counts=counts, **sizes)

@@ -1,34 +1,28 @@
 """`top_k` and `kth_value`, for ragged batches and dense arrays alike."""
 
-from typing import Any, cast, overload
+from __future__ import annotations
+
+from typing import Any, overload
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import take_rows, where_rows
-from jaxseq._base.tracing.transforms import jit
-from jaxseq._core import unpacking
+from jaxseq._base.indexing import take_rows
+from jaxseq._core import axes
+from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._core.results import TopK
+from jaxseq._core.roles import (
+    PerSequence,
+    PerSlot,
+    Resized,
+    Shared,
+)
 from jaxseq._kernels.barrier import materialize
-from jaxseq._kernels.offsets.offset_math import Levels, fill_empty, in_use, slots_to_positions
+from jaxseq._kernels.offsets import offset_math
+from jaxseq._kernels.offsets.offset_math import Levels, fill_empty, slots_to_positions
 from jaxseq._kernels.scatter.gather_scatter import gather_along
 from jaxseq._kernels.top_k import top_k as kernels
 

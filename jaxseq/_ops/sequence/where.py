@@ -1,28 +1,19 @@
 """Choosing between two operands, slot by slot."""
 
+from __future__ import annotations
+
 from typing import Any, overload
 
 import jax.numpy as jnp
 import numpy as np
 
-from typing import Any, cast, overload
-from collections.abc import Mapping, Sequence
-import numpy as np
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxseq._base import checks, coerce, dtypes
-from jaxseq._core import axes, unpacking
-from jaxseq._core import levels as level_checks
-from jaxseq._core.axes import INNERMOST, Axes, Default
-from jaxseq._core.op import op
-from jaxseq._core.roles import Count, Indices, Padded, PerSequence, PerSlot, Resized, Rows, Shared, Size
-from jaxseq._core.ragged import Ragged, V, is_batch, nest, offsets_only, sizes_of, unpack
-from jaxseq._base.tracing.transforms import PyTree, Tree
-from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._base.coerce import Values
 from jaxseq._core import operators, slotwise
-from jaxseq._core.ragged import Ragged, V, nest, unpack_together
+from jaxseq._core.ragged import (
+    Ragged,
+    V,
+    unpack_together,
+)
 
 _Operand = Values | Ragged[Any]
 
@@ -55,4 +46,4 @@ def where(condition: _Operand, a: _Operand, b: _Operand) -> Ragged[Any]:
         given[name] = operators.as_operand(given[name], other_dtype, name)
     operands, ragged = list(given.values()), tuple(name in batches for name in given)
     operators.check_rows(jnp.where, operands, ragged)
-    return cast(Ragged[Any], slotwise.elementwise(jnp.where, ragged, operands, levels))
+    return slotwise.elementwise(jnp.where, ragged, operands, levels)
