@@ -53,7 +53,8 @@ def padded_step(params, cache, filled, ids, config):
 
 def padded_generate(params, config, prompts):
     ids, filled, answers = np.int32(prompts), 0, []
-    shape = config.layers, len(ids), ids.shape[1] + NEW_TOKENS, config.kv_heads, config.head_size
+    heads = config.num_key_value_heads, config.head_dim
+    shape = config.num_hidden_layers, len(ids), ids.shape[1] + NEW_TOKENS, *heads
     cache = jnp.zeros(shape), jnp.zeros(shape)
     for _ in range(NEW_TOKENS):
         cache, drawn = padded_step(params, cache, filled, ids, config)

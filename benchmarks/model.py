@@ -57,7 +57,7 @@ def whole_model():
     dense = sum(x.size for name, x in model.weights.items() if name.startswith("encoder"))
     return Case(
         (model.weights, first.data["ids"]),
-        functools.partial(semantic_search.bert, **model.shape),
+        functools.partial(semantic_search.bert, config=model.config),
         None,
         {
             f"{name}, sorted in {size}s": functools.partial(

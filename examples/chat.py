@@ -1,73 +1,76 @@
-"""A chat model's tokenizer, template and settings for sampling."""
+"""A chat model's prompts, stop tokens and settings for sampling, as transformers reads them."""
 
-import datetime
-import json
 from typing import NamedTuple
 
-import jinja2.sandbox
-from tokenizers import Tokenizer
+import jinja2
+import numpy as np
 
-from examples.pretrained import locate, read_optional, require
+from examples.pretrained import load_generation_config, load_tokenizer, require
 
-# Of generation_config.json. Beside these and `Sampling`, every setting must be off.
-KNOWN = [
-    *("do_sample", "bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
-    *("use_cache", "cache_implementation", "transformers_version", "_from_model_config"),
-]
-NEUTRAL = {"repetition_penalty": 1, "length_penalty": 1, "typical_p": 1, "num_beams": 1}
+# Generation settings that cannot change the tokens, or that --max-tokens replaces, by prefix.
+IGNORED = (
+    *("_", "transformers_version", "bos_", "eos_", "pad_", "max_length", "max_new_tokens"),
+    *("use_cache", "cache_", "max_cache_len", "compile_", "disable_compile", "prefill_"),
+    *("output_", "return_", "length_penalty", "early_stopping", "assistant_", "num_assistant_"),
+)
+FOR_SAMPLING = ("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+# Any other setting must be off: 1 for these, and 0 or empty for any but a token's id.
+OFF_AT_ONE = ("num_", "repetition_", "encoder_repetition_", "typical_p", "guidance_scale")
 
 
 class Sampling(NamedTuple):
-    """The defaults are those that SmolLM2's model card suggests, with transformers' `top_k`."""
+    """The defaults are those of transformers with `do_sample`."""
 
-    temperature: float = 0.2
+    temperature: float = 1.0
     """0 always takes the likeliest token."""
     top_k: int = 50
     """0 is no limit."""
-    top_p: float = 0.9
+    top_p: float = 1.0
 
 
-def refuse(message):
-    raise SystemExit(f"The chat template says: {message}")
+def read_sampling(name, config, overrides):
+    """Greedy, unless the model sets `do_sample` or there are `overrides`."""
+    given = {key: getattr(config, key) for key in vars(type(config)())} | overrides
+    given = {key: x for key, x in given.items() if x is not None}
+    sampling = Sampling(**{key: given.pop(key) for key in Sampling._fields if key in given})
+    if not (given.pop("do_sample", False) or overrides):
+        sampling = sampling._replace(temperature=0)
+    ignored = IGNORED if sampling.temperature else IGNORED + FOR_SAMPLING
+    for key in (key for key in given if not key.startswith(ignored)):
+        off = [1] if key.startswith(OFF_AT_ONE) else [None] if key.endswith("_id") else [0, []]
+        require(name, given, **{key: off})
+    return sampling
 
 
 class Chat:
-    def __init__(self, name):
-        self.tokenizer = Tokenizer.from_file(str(*locate(name, ["tokenizer.json"])))
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
-        files = ["config.json", "generation_config.json", "tokenizer_config.json"]
-        source, *texts = read_optional(name, ["chat_template.jinja", *files])
-        of_model, given, of_tokenizer = (json.loads(text or "{}") for text in texts)
+    def __init__(self, name, **sampling):
+        self.tokenizer, config = load_tokenizer(name), load_generation_config(name)
+        self.sampling = read_sampling(name, config, sampling)
+        if not self.tokenizer.chat_template:
+            raise SystemExit(f"{name} has no chat_template. Use an instruct model.")
 
-        others = given.keys() - {*Sampling._fields, *KNOWN}
-        require(name, given, **{key: [None, NEUTRAL.get(key, 0)] for key in sorted(others)})
-        chosen = {key: given[key] for key in Sampling._fields if given.get(key) is not None}
-        self.sampling = Sampling(**chosen)
-        if given.get("do_sample") is False:
-            self.sampling = self.sampling._replace(temperature=0.0)
-        stop = {**of_model, **given}.get("eos_token_id")
-        self.stop = stop if isinstance(stop, list) else [] if stop is None else [stop]
+        # The end of a turn is the first added token that the template puts after an answer.
+        after = self.render({"user": "Hi", "assistant": "ANSWER"}).split("ANSWER")[1:]
+        added = self.tokenizer.added_tokens_decoder
+        ends = [i for i in self.encode("".join(after[-1:])) if str(added.get(i, "")).strip()]
+        stop = np.hstack([ends[:1], self.tokenizer.eos_token_id, config.eos_token_id])
+        self.stop = [int(i) for i in dict.fromkeys(stop) if i is not None]
+        """The token that ends a turn, and then any others that end an answer."""
 
-        if not isinstance(source := source or of_tokenizer.get("chat_template"), str):
-            raise SystemExit(f"{name} has no chat_template, or several. Use an instruct model.")
-        # The template is the model's own code, so it runs in a sandbox, as in transformers.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        names = {
-            key: token["content"] if isinstance(token, dict) else token
-            for key, token in of_tokenizer.items()
-            if key.endswith("_token") and token
-        }
-        names |= {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
-        self.template = environment.from_string(source, names)
+    def render(self, turns, **options):
+        messages = [{"role": role, "content": content} for role, content in turns.items()]
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except (jinja2.TemplateError, ValueError) as error:
+            raise SystemExit(f"The model's chat template fails: {error}") from error
 
     def encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, ids):
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     def prompt(self, user, system=None):
         """The token ids of a conversation, up to where the assistant begins."""
-        turns = [("system", system)] * bool(system) + [("user", user)]
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return self.encode(self.template.render(messages=messages, add_generation_prompt=True))
+        turns = {"system": system, "user": user} if system else {"user": user}
+        return self.encode(self.render(turns, add_generation_prompt=True))

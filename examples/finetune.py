@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a sc
 from examples import llama
 from examples.chat import Chat, Sampling
 from examples.generate import generate
-from examples.pretrained import read_settings, require
+from examples.pretrained import require
 from examples.semantic_search import docstrings
 
 SYSTEM = "Name this Python function."
@@ -34,6 +34,8 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
 
 def make_examples(chat):
     """Those for training, and those held out. The model reads `tokens`, and ends on `answer`."""
+    if not chat.stop:
+        raise SystemExit("The model has no token to end an answer with. Set its eos_token_id.")
     train, held_out = [], []
     for path, docstring in docstrings().items():
         name, summary = path.rpartition(".")[2], " ".join(docstring.split("\n\n")[0].split()[:40])
@@ -123,7 +125,7 @@ def main(arguments=None):
     parser.add_argument("--steps", type=int, default=30)
     options = parser.parse_args(arguments)
     chat, (params, config) = Chat(options.model), llama.load(options.model)
-    require(options.model, *read_settings(options.model, ["config.json"]), attention_dropout=[0])
+    require(options.model, vars(config), attention_dropout=[0, None])
     examples, held_out = make_examples(chat)
 
     print(f"held-out loss before: {evaluate(init_lora(params), params, config, held_out):.3f}")
@@ -133,7 +135,7 @@ def main(arguments=None):
     shown = held_out[:: len(held_out) // 4 + 1]
     prompts = [x["tokens"][: len(x["tokens"]) - len(x["answer"]) + 1] for x in shown]
     for i, guess in generate(merge(params, lora), config, prompts, 12, Sampling(0), chat.stop):
-        name, guess = map(chat.tokenizer.decode, (shown[i]["answer"], guess))
+        name, guess = map(chat.decode, (shown[i]["answer"], guess))
         print(f"  for {name}, it says {guess}")
     return lora
 

@@ -3,15 +3,11 @@
 By default it loads SmolLM2-135M-Instruct, by Hugging Face (Allal et al., 2025; Apache 2.0).
 """
 
-import json
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 
-from examples.pretrained import locate, require
+from examples.pretrained import load_config, read_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A layer's weights, each joined from those of a checkpoint. Matrices are `[inputs, outputs]`.
@@ -23,16 +19,8 @@ LAYER = {
     "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "down": ["mlp.down_proj"],
 }
-
-
-class Config(NamedTuple):
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    epsilon: float
-    rope_theta: float
-    max_length: int
+SUPPORTED = {"model_type": ["llama"], "hidden_act": ["silu"], "rope_type": ["default"]}
+SUPPORTED |= {key: [False] for key in ("attention_bias", "mlp_bias", "rope_interleaved")}
 
 
 def rms_norm(x, scale, epsilon):
@@ -44,9 +32,10 @@ def forward(params, config, ids, positions, attend, cache=None):
 
     Only `attend(cache, layer, q, k, v) -> (cache, result)` knows where the sequences end.
     """
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
     angles = positions[:, None, None] * frequencies.astype(np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    splits = np.cumsum([config.num_attention_heads, config.num_key_value_heads])
 
     def rotate(x):
         a, b = jnp.split(x, 2, -1)
@@ -55,19 +44,18 @@ def forward(params, config, ids, positions, attend, cache=None):
     def block(carry, layer):
         (x, cache), (index, stored) = carry, layer
         w = jax.tree.map(lambda w: w.astype(jnp.float32), stored)
-        qkv = rms_norm(x, w["attention_norm"], config.epsilon) @ w["qkv"]
-        heads = qkv.reshape(len(x), -1, config.head_size)
-        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], 1)
+        qkv = rms_norm(x, w["attention_norm"], config.rms_norm_eps) @ w["qkv"]
+        q, k, v = jnp.split(qkv.reshape(len(x), -1, config.head_dim), splits, 1)
         cache, mixed = attend(cache, index, rotate(q), rotate(k), v)
         x += mixed.reshape(len(x), -1) @ w["out"]
-        gate, up = jnp.split(rms_norm(x, w["mlp_norm"], config.epsilon) @ w["gate_up"], 2, 1)
+        gate, up = jnp.split(rms_norm(x, w["mlp_norm"], config.rms_norm_eps) @ w["gate_up"], 2, 1)
         return (x + (jax.nn.silu(gate) * up) @ w["down"], cache), None
 
     # Training keeps the products, and recomputes the rest.
     block = jax.checkpoint(block, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
-    layers = jnp.arange(config.layers), params["layers"]
+    layers = jnp.arange(config.num_hidden_layers), params["layers"]
     (x, cache), _ = jax.lax.scan(block, (params["embed"][ids].astype(jnp.float32), cache), layers)
-    return rms_norm(x, params["norm"], config.epsilon), cache
+    return rms_norm(x, params["norm"], config.rms_norm_eps), cache
 
 
 def logits(params, hidden):
@@ -75,32 +63,18 @@ def logits(params, hidden):
 
 
 def load(name=MODEL):
-    """The params and the `Config`. The layers keep their saved dtype until they are used."""
-    (path,) = locate(name, ["config.json"])
-    given = json.loads(path.read_bytes())
-    require(name, {"model_type": given.get("model_type")}, model_type=["llama"])
-    require(name, given, hidden_act=["silu"], attention_bias=[False], mlp_bias=[False])
-    require(name, given, rope_scaling=[None], rope_interleaved=[False], quantization_config=[None])
-    rope = {**given, **(given.get("rope_parameters") or {})}  # Its place since transformers 5.
-    require(name, rope, rope_type=["default"], type=["default"], partial_rotary_factor=[1, None])
-    heads = given["num_attention_heads"]
-    config = Config(
-        layers=given["num_hidden_layers"],
-        heads=heads,
-        kv_heads=given.get("num_key_value_heads") or heads,
-        head_size=given.get("head_dim") or given["hidden_size"] // heads,
-        epsilon=given.get("rms_norm_eps", 1e-6),
-        rope_theta=float(rope.get("rope_theta", 10_000)),
-        max_length=given.get("max_position_embeddings", 2048),
-    )
-
-    stored = safetensors.numpy.load_file(*locate(name, ["model.safetensors"]))
+    """The params and the config. The layers keep their saved dtype until they are used."""
+    config = load_config(name, **SUPPORTED, partial_rotary_factor=[1, None])
+    stored, ends = read_weights(name), ["model.embed_tokens.weight", "lm_head.weight"]
+    found = [stored[key] for key in ends if key in stored]
+    if len(found) < (1 if config.tie_word_embeddings else 2):
+        raise SystemExit(f"{name} needs {' and '.join(ends)}, or one and tie_word_embeddings.")
+    embed, head = found[0], found[-1]  # transformers ties them only if just one is stored.
 
     def join(layer, parts):
         return np.concatenate([stored[f"model.layers.{layer}.{part}.weight"] for part in parts]).T
 
-    layers = {key: np.stack([join(i, x) for i in range(config.layers)]) for key, x in LAYER.items()}
-    embed = stored["model.embed_tokens.weight"]
-    head = embed if given.get("tie_word_embeddings", False) else stored["lm_head.weight"]
+    depth = range(config.num_hidden_layers)
+    layers = {key: np.stack([join(i, parts) for i in depth]) for key, parts in LAYER.items()}
     params = {"embed": embed, "layers": layers, "norm": stored["model.norm.weight"]}
     return jax.device_put({**params, "head": head.T.astype(np.float32)}), config

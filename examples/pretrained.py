@@ -2,54 +2,70 @@
 
 import contextlib
 import json
+import os
+import types
 from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import jax
 import numpy as np
 import safetensors.numpy
 
 import jaxseq as js
 
+# Or importing it warns that torch is missing, which its tokenizers and configs do not need.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+import transformers
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files, has_file
+
 
 @contextlib.contextmanager
-def downloading(name, files):
+def loading(name):
     try:
         yield
-    except Exception as error:  # The client raises those of its own, of httpx and of the system.
+    except Exception as error:  # The libraries' errors have no other base class in common.
         raise SystemExit(
-            f"{name} is no folder, and could not be downloaded: {error}\n"
-            f"To use a copy, pass --model FOLDER, a folder with {', '.join(files)}."
+            f"Cannot load {name}: {error}\n--model takes a name on Hugging Face's hub, or a folder "
+            "with a model's config, tokenizer and safetensors weights. Its own code is never run."
         ) from error
 
 
-def download(name, files):
-    with downloading(name, files):
-        return [Path(huggingface_hub.hf_hub_download(name, file)) for file in files]
+def from_pretrained(auto_class, name):
+    with loading(name):
+        return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False)
 
 
-def locate(name, files):
-    """The files of the model in a folder, or else of the one of that name on Hugging Face's hub."""
-    paths = [Path(name, file) for file in files] if Path(name).is_dir() else download(name, files)
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise SystemExit(f"The folder {name} lacks {', '.join(missing)}.")
-    return paths
+def load_tokenizer(name):
+    tokenizer = from_pretrained("AutoTokenizer", name)
+    # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
+        raise SystemExit(f"{name} has no vocabulary. Add the model's tokenizer.json.")
+    return tokenizer
 
 
-def read_optional(name, files):
-    """The text of each of these files, or None if the model has no such file."""
-    folder = name
-    if not Path(name).is_dir():
-        with downloading(name, files):
-            folder = huggingface_hub.snapshot_download(name, allow_patterns=files)
-    paths = [Path(folder, file) for file in files]
-    return [path.read_text("utf-8") if path.is_file() else None for path in paths]
+def load_generation_config(name):
+    with loading(name):
+        if has_file(name, "generation_config.json"):
+            return transformers.GenerationConfig.from_pretrained(name)
+        return transformers.GenerationConfig.from_model_config(read_json(name, "config.json"))
 
 
-def read_settings(name, files):
-    """What each of these JSON files holds, or `{}` if the model has no such file."""
-    return [json.loads(text or "{}") for text in read_optional(name, files)]
+def read_json(name, file):
+    """`{}` if the model has no such file."""
+    with loading(name):
+        text = Path(cached_file(name, file)).read_bytes() if has_file(name, file) else "{}"
+        return json.loads(text)
+
+
+def read_weights(name, dtype=None):
+    whole, index = "model.safetensors", "model.safetensors.index.json"
+    with loading(name):
+        if has_file(name, index) and not has_file(name, whole):
+            paths, _ = get_checkpoint_shard_files(name, cached_file(name, index))
+        else:
+            paths = [cached_file(name, whole)]
+        shards = map(safetensors.numpy.load_file, paths)
+        return {key: np.asarray(x, dtype) for shard in shards for key, x in shard.items()}
 
 
 def require(name, settings, **supported):
@@ -62,10 +78,16 @@ def require(name, settings, **supported):
             )
 
 
-def read_weights(path):
-    """In float32, whatever they were saved in."""
-    stored = safetensors.numpy.load_file(path)
-    return jax.device_put({name: x.astype(np.float32, copy=False) for name, x in stored.items()})
+class Config(types.SimpleNamespace):
+    def __hash__(self):  # Unlike transformers' own, so that it can be a static argument of `jit`.
+        return hash(self.model_type)
+
+
+def load_config(name, **supported):
+    settings = from_pretrained("AutoConfig", name).to_dict()
+    settings |= settings.get("rope_parameters") or {}
+    require(name, settings, **supported, quantization_config=[None])
+    return Config(**{key: x for key, x in settings.items() if not key.startswith("_")})
 
 
 def gelu(x):

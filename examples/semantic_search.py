@@ -6,26 +6,24 @@ The model is all-MiniLM-L6-v2, a BERT by the sentence-transformers project (Apac
 import argparse
 import ast
 import dataclasses
-import json
-import math
 import sys
 import sysconfig
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import jaxseq as js
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a script, from anywhere.
-from examples.pretrained import Layers, locate, read_settings, read_weights, require
+from examples import pretrained
+from examples.pretrained import Layers, read_json, require
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # Every batch has this shape, so the model compiles once.
 SIZES = {"capacity": {"ids": 2048}, "num_sequences": 80}
 # The modes of sentence-transformers, in its old and new spellings, as those of `js.pool`.
@@ -37,49 +35,47 @@ BLOCK = [
 ]
 
 
-@jax.jit(static_argnames=["layers", "heads", "epsilon", "pooling"])
-def bert(weights, ids, *, layers, heads, epsilon, pooling):
+@jax.jit(static_argnames="config")
+def bert(weights, ids, config):
     """A unit vector for each sequence of token ids."""
-    model = Layers(weights, epsilon)
+    model = Layers(weights, config.layer_norm_eps)
     x = weights["embeddings.word_embeddings.weight"][ids.values]
     x += weights["embeddings.position_embeddings.weight"][ids.positions]
     x += weights["embeddings.token_type_embeddings.weight"][0]
     x = model.norm("embeddings.LayerNorm", x)
-    for i in range(layers):
-        x = model.encoder(f"encoder.layer.{i}", BLOCK, x, ids, heads)
-    pooled = js.pool(ids.with_values(x), pooling)
+    for i in range(config.num_hidden_layers):
+        x = model.encoder(f"encoder.layer.{i}", BLOCK, x, ids, config.num_attention_heads)
+    pooled = js.pool(ids.with_values(x), config.pooling)
     return pooled / jnp.maximum(jnp.linalg.norm(pooled, axis=1, keepdims=True), 1e-12)
 
 
 @dataclasses.dataclass
 class Model:
-    tokenizer: Tokenizer
+    tokenizer: Callable
     weights: dict
-    shape: dict
+    config: pretrained.Config
 
     def tokenize(self, texts):
-        return [encoding.ids for encoding in self.tokenizer.encode_batch(texts)]
+        return self.tokenizer(texts, truncation=True).input_ids
 
     def embed(self, token_ids):
         """`[texts, features]`, for an iterable of lists of ids."""
         batches = js.batches(({"ids": ids} for ids in token_ids), **SIZES)
         parts = (
-            np.asarray(bert(self.weights, data["ids"], **self.shape))[mask]
-            for data, mask in batches
+            np.asarray(bert(self.weights, data["ids"], self.config))[mask] for data, mask in batches
         )
         return np.concatenate(list(parts))
 
 
 def read_pooling(name):
     """Without a list of modules, sentence-transformers takes the mean."""
-    (modules,) = read_settings(name, ["modules.json"])
+    modules = read_json(name, "modules.json")
     if not modules:
         return "mean"
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     plain = ["Transformer", "Pooling"]
     require(name, {"modules": kinds}, modules=[plain, [*plain, "Normalize"]])
-    (path,) = locate(name, [f"{modules[1]['path']}/config.json"])
-    config = json.loads(path.read_bytes())
+    config = read_json(name, f"{modules[1]['path']}/config.json")
     flagged = [key for key, is_set in config.items() if key.startswith("pooling_mode_") and is_set]
     mode = config.get("pooling_mode") or " and ".join(flagged).replace("pooling_mode_", "")
     require(name, {"pooling_mode": mode}, pooling_mode=list(POOLING))
@@ -87,30 +83,21 @@ def read_pooling(name):
 
 
 def load(name=MODEL):
-    paths = locate(name, FILES)
-    config, tokenizer = json.loads(paths[0].read_bytes()), Tokenizer.from_file(str(paths[2]))
-    of_tokenizer, of_module, of_model = read_settings(
-        name,
-        ["tokenizer_config.json", "sentence_bert_config.json", "config_sentence_transformers.json"],
-    )
-    require(name, config, model_type=["bert"], hidden_act=["gelu"], is_decoder=[False])
-    require(name, config, position_embedding_type=["absolute"])
-    require(name, of_tokenizer, truncation_side=["right"])
+    config = pretrained.load_config(name, model_type=["bert"], hidden_act=["gelu"])
+    require(name, vars(config), is_decoder=[False], position_embedding_type=["absolute"])
+    # transformers does not read these, which are sentence-transformers' own.
+    of_module = read_json(name, "sentence_bert_config.json")
+    of_model = read_json(name, "config_sentence_transformers.json")
     require(name, of_module, do_lower_case=[False])
     require(name, of_model, default_prompt_name=[None], truncate_dim=[None])
     require(name, of_model, similarity_fn_name=["cosine", None])
 
     # Longer texts are cut, where sentence-transformers cuts them.
-    limit = of_module.get("max_seq_length") or of_tokenizer.get("model_max_length", math.inf)
-    tokenizer.enable_truncation(min(limit, config["max_position_embeddings"]))
-    tokenizer.no_padding()
-    shape = {
-        "layers": config["num_hidden_layers"],
-        "heads": config["num_attention_heads"],
-        "epsilon": config["layer_norm_eps"],
-        "pooling": read_pooling(name),
-    }
-    return Model(tokenizer, read_weights(paths[1]), shape)
+    tokenizer = pretrained.load_tokenizer(name)
+    limit = of_module.get("max_seq_length") or tokenizer.model_max_length
+    tokenizer.model_max_length = min(limit, config.max_position_embeddings)
+    config.pooling = read_pooling(name)
+    return Model(tokenizer, jax.device_put(pretrained.read_weights(name, np.float32)), config)
 
 
 def docstrings():

@@ -9,25 +9,36 @@ cut and transcribed for the tests of CMU's PocketSphinx.
 """
 
 import argparse
-import json
+import itertools
 import math
 import re
 import sys
 from pathlib import Path
 
+import av
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pooch
-import soundfile
-import soxr
 
 import jaxseq as js
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # So that it runs as a script, from anywhere.
-from examples.pretrained import Layers, gelu, locate, read_settings, read_weights, require
+from examples import pretrained
+from examples.pretrained import Layers, gelu, read_json, require
 
-MODEL, RATE = "facebook/wav2vec2-base-960h", 16_000
-FILES = ["config.json", "model.safetensors", "vocab.json"]
+MODEL = "facebook/wav2vec2-base-960h"
+SUPPORTED = {
+    "model_type": ["wav2vec2"],
+    "architectures": [["Wav2Vec2ForCTC"], None],
+    "feat_extract_norm": ["group"],
+    "adapter_attn_dim": [None],
+    **{key: ["gelu"] for key in ("hidden_act", "feat_extract_activation")},
+    **{key: [False] for key in ("do_stable_layer_norm", "conv_bias", "add_adapter")},
+}
+FORMATS = "Give a recording, such as a WAV, FLAC, MP3 or M4A file."
+# Before version 19, PyAV refuses a file whose tags are not UTF-8.
+LENIENT = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 CLIPS = (
     "https://files.pythonhosted.org/packages/ce/89/23e37c19bf30f0570088b7c4b548a6"
     "66ca94331a6aa5a59b34402becc2d5/pocketsphinx-5.0.4.tar.gz"
@@ -40,20 +51,16 @@ BLOCK = [
 ]
 
 
-def standardise(r, epsilon):
-    """Each feature of each sequence, over time."""
-    return (r - js.broadcast(js.mean(r), r)) * js.broadcast(jax.lax.rsqrt(js.var(r) + epsilon), r)
-
-
-@jax.jit(static_argnames=["strides", "groups", "layers", "heads", "epsilon"])
-def wav2vec2(weights, samples, *, strides, groups, layers, heads, epsilon):
+@jax.jit(static_argnames="config")
+def wav2vec2(weights, samples, config):
     """From samples `[N]` to the logits `[frames, letters]`."""
-    model, r = Layers(weights, epsilon), standardise(samples[..., None], 1e-7)
-    for i, stride in enumerate(strides):
+    model, r = Layers(weights, config.layer_norm_eps), samples[..., None]
+    for i, stride in enumerate(config.conv_stride):
         name = f"feature_extractor.conv_layers.{i}"
         r = js.conv1d(r, weights[f"{name}.conv.weight"].T, stride=stride, padding="valid")
-        if i == 0:
-            r = standardise(r, 1e-5) * weights[f"{name}.layer_norm.weight"]
+        if i == 0:  # Each feature of each clip is normalized over time.
+            scale = jax.lax.rsqrt(js.var(r) + 1e-5) * weights[f"{name}.layer_norm.weight"]
+            r = (r - js.broadcast(js.mean(r), r)) * js.broadcast(scale, r)
             r += weights[f"{name}.layer_norm.bias"]
         r = r.map(gelu)
     x = model.norm("feature_projection.layer_norm", r.values)
@@ -63,24 +70,12 @@ def wav2vec2(weights, samples, *, strides, groups, layers, heads, epsilon):
         weights[f"encoder.pos_conv_embed.conv.{part}"] for part in ("weight_g", "weight_v", "bias")
     )
     kernel *= gain / jnp.linalg.norm(kernel, axis=(0, 1), keepdims=True)
+    groups = config.num_conv_pos_embedding_groups
     positions = js.conv1d(r.with_values(x), kernel.T, groups=groups).values + bias
     x = model.norm("encoder.layer_norm", x + gelu(positions))
-    for i in range(layers):
-        x = model.encoder(f"encoder.layers.{i}", BLOCK, x, r, heads)
+    for i in range(config.num_hidden_layers):
+        x = model.encoder(f"encoder.layers.{i}", BLOCK, x, r, config.num_attention_heads)
     return r.with_values(model.dense("lm_head", x))
-
-
-def check_settings(name, config):
-    of_features, of_processor, of_tokenizer = read_settings(
-        name, ["preprocessor_config.json", "processor_config.json", "tokenizer_config.json"]
-    )
-    require(name, config, model_type=["wav2vec2"], architectures=[["Wav2Vec2ForCTC"], None])
-    require(name, config, hidden_act=["gelu"], feat_extract_activation=["gelu"])
-    require(name, config, feat_extract_norm=["group"], do_stable_layer_norm=[False])
-    require(name, config, conv_bias=[False], add_adapter=[False], adapter_attn_dim=[None])
-    for settings in (of_features, of_processor.get("feature_extractor", {})):
-        require(name, settings, do_normalize=[True], sampling_rate=[RATE])
-    require(name, of_tokenizer, word_delimiter_token=["|"])
 
 
 def weight_name(stored):
@@ -91,58 +86,59 @@ def weight_name(stored):
 
 class Model:
     def __init__(self, name=MODEL):
-        config_path, weights_path, letters_path = locate(name, FILES)
-        config = json.loads(config_path.read_bytes())
-        check_settings(name, config)
-        self.weights = {weight_name(key): x for key, x in read_weights(weights_path).items()}
-        self.letters = {i: letter for letter, i in json.loads(letters_path.read_bytes()).items()}
-        self.blank, self.frame_seconds = (
-            config["pad_token_id"],
-            math.prod(config["conv_stride"]) / RATE,
-        )
-        self.shape = {
-            "strides": tuple(config["conv_stride"]),
-            "groups": config["num_conv_pos_embedding_groups"],
-            "layers": config["num_hidden_layers"],
-            "heads": config["num_attention_heads"],
-            "epsilon": config["layer_norm_eps"],
-        }
+        self.config = pretrained.load_config(name, **SUPPORTED)
+        # transformers saves another delimiter, but loads "|" all the same.
+        require(name, read_json(name, "tokenizer_config.json"), word_delimiter_token=["|"])
+        self.features = pretrained.from_pretrained("AutoFeatureExtractor", name)
+        self.tokenizer, self.rate = pretrained.load_tokenizer(name), self.features.sampling_rate
+        weights = pretrained.read_weights(name, np.float32)
+        self.weights = jax.device_put({weight_name(key): x for key, x in weights.items()})
 
     def logits(self, clips):
-        return wav2vec2(self.weights, js.from_list(clips), **self.shape)
+        samples = self.features(clips, sampling_rate=self.rate).input_values
+        return wav2vec2(self.weights, js.from_list(samples), self.config)
 
     def words(self, logits):
         """For each clip its words, each with its start and end in seconds."""
-        labels = js.ctc_decode(logits, blank=self.blank).labels
-        path = js.ctc_align(logits, labels, blank=self.blank).labels
-        (space,) = (i for i, letter in self.letters.items() if letter == "|")
-        sounds = (path != self.blank) & (path != space)
-        is_new, gaps = path != js.shift(path, fill=self.blank), js.cumsum(path == space)[sounds]
+        blank, space = self.tokenizer.pad_token_id, self.tokenizer.word_delimiter_token_id
+        path = js.ctc_align(logits, js.ctc_decode(logits, blank=blank).labels, blank=blank).labels
+        sounds = (path != blank) & (path != space)
+        is_new, gaps = path != js.shift(path, fill=blank), js.cumsum(path == space)[sounds]
         frames, letters = (
             js.split(x[sounds], gaps != js.shift(gaps))
             for x in (path.with_values(path.positions), js.where(is_new, path, -1))
         )
-        times = js.first(frames) * self.frame_seconds, (js.last(frames) + 1) * self.frame_seconds
+        seconds = math.prod(self.config.conv_stride) / self.rate
+        times = js.first(frames) * seconds, (js.last(frames) + 1) * seconds
         return [
             [
-                ("".join(map(self.letters.get, word)), *span)
+                (self.tokenizer.decode(word, group_tokens=False), *span)
                 for word, *span in zip(*clip, strict=True)
             ]
             for clip in zip(*(x.tolist() for x in (letters[letters >= 0], *times)), strict=True)
         ]
 
 
-def read_audio(path):
-    """Mono samples at the model's rate."""
+def read_audio(path, rate):
+    """Mono samples at that rate, from anything that FFmpeg decodes."""
+    # No decoder gives this format, so the resampler checks every frame's rate and channels.
+    resampler, parts = av.AudioResampler("dblp", rate=rate), []
     try:
-        with open(path, "rb") as file:
-            samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
-    except (OSError, soundfile.LibsndfileError) as error:
-        cause = getattr(error, "error_string", None) or error.strerror
-        raise SystemExit(
-            f"Cannot read {path}: {cause} Give a WAV, FLAC, Ogg or MP3 file."
-        ) from error
-    return soxr.resample(samples.mean(1), rate, RATE)
+        with av.open(f"file:{path}", **LENIENT) as file:
+            frames = file.decode(audio=0) if file.streams.audio else []
+            for frame in itertools.chain(frames, [None]):  # None flushes the resampler.
+                parts += [part.to_ndarray() for part in resampler.resample(frame)]
+    except (av.FFmpegError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        fix = "It is damaged, or joined from files: give those instead." if parts else FORMATS
+        raise SystemExit(f"Cannot read {path}: {str(cause).rstrip('.')}. {fix}") from error
+    if not parts:
+        raise SystemExit(f"Cannot read {path}: it holds no audio. {FORMATS}")
+    channels = np.hstack(parts)
+    # A channel of the opposite polarity would cancel the others.
+    loudest = channels[channels.var(1).argmax()]
+    signs = np.where(channels @ (loudest - loudest.mean()) < 0, -1, 1)
+    return np.float32(signs @ channels / len(channels))
 
 
 def default_clips():
@@ -182,8 +178,8 @@ def main(arguments=None):
     parser.add_argument("files", nargs="*", type=Path, help="by default, five clips of a novel")
     parser.add_argument("--model", default=MODEL, metavar="NAME_OR_FOLDER", help="%(default)s")
     options = parser.parse_args(arguments)
-    paths = options.files or default_clips()
-    clips, model = list(map(read_audio, paths)), Model(options.model)
+    paths, model = options.files or default_clips(), Model(options.model)
+    clips = [read_audio(path, model.rate) for path in paths]
     texts, references = [], []
     for path, words in zip(paths, model.words(model.logits(clips)), strict=True):
         text = " ".join(word for word, *_ in words)
