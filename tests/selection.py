@@ -38,11 +38,13 @@ ops/test_ordering.py
 ops/test_pairs.py
 ops/test_recurrent.py
 ops/test_traps.py
+reference/test_chat.py
 reference/test_golden.py
 reference/test_llama.py
 reference/test_minilm.py
 test_device_check.py
 test_docs.py
+test_examples.py
 test_recipes.py
 """
 # `make test` runs these on the cases that are marked `basic`.

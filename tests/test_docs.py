@@ -1,4 +1,4 @@
-"""Every code sample in the README and the manual, and the example programs."""
+"""Every code sample in the README and the manual."""
 
 import doctest
 import json
@@ -11,9 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import soundfile
 
-from examples import data_parallel, recommender, speaker_id, transcribe
 from tests.reference import migration
 from tests.selection import needs_of
 
@@ -111,64 +109,6 @@ def test_migrated_calls_give_what_the_other_library_does(section):
         got, shape = jax.tree.flatten(migration.as_lists(eval(ours, names)))
         assert shape == jax.tree.structure(stored[theirs]), ours
         np.testing.assert_allclose(got, jax.tree.leaves(stored[theirs]), atol=1e-5, err_msg=ours)
-
-
-def test_the_demo_reaches_95_percent_with_one_trace(capsys):
-    speaker_id.main()
-    output = capsys.readouterr().out
-    assert "training step traces: 1\n" in output
-    assert float(re.search(r"test accuracy: (\d+\.\d)%", output)[1]) >= 95
-
-
-def test_the_recommender_beats_its_baseline_and_resumes(tmp_path, capsys):
-    straight = recommender.main(tmp_path, 2)
-    baseline, model = map(float, re.findall(r"RMSE.*: (\S+)", capsys.readouterr().out))
-    assert model < 0.9 * baseline
-    shutil.rmtree(tmp_path / "checkpoints")
-    recommender.main(tmp_path, 1)
-    assert (recommender.main(tmp_path, 2) == straight).all()
-    assert "resuming after epoch 1" in capsys.readouterr().out
-
-
-def test_audio_is_read_at_any_rate_or_refused_by_name(tmp_path):
-    def tone(rate):
-        return np.sin(np.arange(rate) * 2 * np.pi * 440 / rate) / 2
-
-    soundfile.write(tmp_path / "a.wav", np.stack([tone(44_100), 0 * tone(44_100)], 1), 44_100)
-    got = transcribe.read_audio(tmp_path / "a.wav")
-    np.testing.assert_allclose(got[99:-99], tone(16_000)[99:-99] / 2, atol=1e-3)
-    (tmp_path / "b.wav").write_text("no sound")
-    for name, cause in [("b.wav", "Format not recognised"), ("c.wav", "No such file")]:
-        with pytest.raises(SystemExit, match=f"Cannot read .*{name}: {cause}"):
-            transcribe.main([str(tmp_path / name)])
-
-
-@pytest.mark.parametrize(
-    ("file", "settings", "message"),
-    [
-        ("config.json", {"hidden_act": "relu"}, "hidden_act='relu'"),
-        ("config.json", {"feat_extract_activation": "relu"}, "feat_extract_activation"),
-        ("preprocessor_config.json", {"sampling_rate": 8000}, "sampling_rate=8000"),
-        ("processor_config.json", {"feature_extractor": {"do_normalize": False}}, "do_normalize"),
-    ],
-)
-def test_a_speech_model_that_is_built_otherwise_is_refused(tmp_path, file, settings, message):
-    for name in transcribe.FILES:
-        (tmp_path / name).write_text("{}")
-    (tmp_path / file).write_text(json.dumps(settings))
-    with pytest.raises(SystemExit, match=message):
-        transcribe.Model(tmp_path)
-
-
-def test_word_errors_ignore_case_and_punctuation():
-    errors, words = transcribe.word_errors(["IT'S A CAT", ""], ["It's the cat!", "Two words."])
-    assert (errors.tolist(), words.tolist()) == ([1, 2], [3, 2])
-
-
-def test_data_parallel_training_learns(capsys):
-    data_parallel.train(4000)
-    losses = [float(x) for x in re.findall(r"loss (\S+)", capsys.readouterr().out)]
-    assert losses[-1] < losses[0] / 5
 
 
 def test_importing_starts_no_backend_and_no_optional_library():

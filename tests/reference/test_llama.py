@@ -5,9 +5,10 @@ import json
 import jax
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 import jaxseq as js
-from examples import finetune, generate, llama, pretrained
+from examples import finetune, generate, llama
 from examples.chat import Chat, Sampling
 from tests.reference import write_llama
 from tests.reference.write_llama import NEW_TOKENS, write_tiny
@@ -26,6 +27,13 @@ def answers(model, prompts, sampling=GREEDY, **options):
     return [found[i] for i in range(len(prompts))]
 
 
+def next_logits(params, config, prompts):
+    tokens = js.from_list(prompts)
+    cache = generate.empty_cache(config, len(tokens), int(tokens.lengths.max()))
+    feed = jax.jit(generate.feed, static_argnums=1)
+    return feed(params, config, cache, 0 * tokens.lengths, tokens)[1]
+
+
 def examples_of(stored):
     pairs = zip(stored["prompts"], stored["greedy"], strict=True)
     return [{"tokens": prompt + answer[:-1], "answer": answer} for prompt, answer in pairs]
@@ -34,15 +42,19 @@ def examples_of(stored):
 @pytest.mark.parametrize("kind", ["tiny", "real"])
 def test_logits_tokens_and_loss_are_those_of_transformers(kind, tiny):
     stored, (params, config) = STORED[kind], tiny if kind == "tiny" else llama.load()
-    tokens = js.from_list(stored["prompts"])
-    cache = generate.empty_cache(config, len(tokens), int(tokens.lengths.max()))
-    feed = jax.jit(generate.feed, static_argnums=1)
-    logits = feed(params, config, cache, 0 * tokens.lengths, tokens)[1]
+    logits = next_logits(params, config, stored["prompts"])
     stride = 1 if kind == "tiny" else write_llama.STRIDE
     np.testing.assert_allclose(logits[:, ::stride], stored["logits"], rtol=0, atol=1e-3)
-    assert answers((params, config), stored["prompts"], rooms=2) == stored["greedy"]
+    assert answers((params, config), stored["prompts"], max_batch_size=2) == stored["greedy"]
     loss = finetune.evaluate(finetune.init_lora(params), params, config, examples_of(stored))
     np.testing.assert_allclose(loss, np.mean(stored["losses"]) / NEW_TOKENS, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", write_llama.VARIANTS)
+def test_a_model_that_is_stored_otherwise_gives_the_logits_of_transformers(variant, tmp_path):
+    model = llama.load(write_tiny(tmp_path, **write_llama.VARIANTS[variant]))
+    logits = next_logits(*model, STORED[variant]["prompts"])
+    np.testing.assert_allclose(logits, STORED[variant]["logits"], rtol=0, atol=1e-3)
 
 
 def test_the_chat_template_is_that_of_transformers():
@@ -55,17 +67,17 @@ def test_a_request_ends_at_a_stop_token_and_the_next_compiles_nothing(tiny):
     prompts, greedy = STORED["tiny"]["prompts"], STORED["tiny"]["greedy"]
     stop = [greedy[0][3], greedy[2][0]]
     expected = [x[: min(x.index(s) if s in x else NEW_TOKENS for s in stop)] for x in greedy]
-    answers(tiny, prompts[:2], rooms=2)
+    answers(tiny, prompts[:2], max_batch_size=2)
     with count_compilations() as seen:
-        assert answers(tiny, prompts * 2, stop=stop, rooms=2) == expected * 2
+        assert answers(tiny, prompts * 2, stop=stop, max_batch_size=2) == expected * 2
     assert not seen
 
 
 def test_draws_follow_the_seed_and_not_the_other_requests(tiny):
     prompts, sampling = STORED["tiny"]["prompts"], Sampling(1.5, 10, 0.95)
-    together = answers(tiny, prompts, sampling, rooms=2)
-    assert together == answers(tiny, prompts, sampling, rooms=1)
-    assert together != answers(tiny, prompts, sampling, rooms=2, seed=1)
+    together = answers(tiny, prompts, sampling, max_batch_size=2)
+    assert together == answers(tiny, prompts, sampling, max_batch_size=1)
+    assert together != answers(tiny, prompts, sampling, max_batch_size=2, seed=1)
 
 
 @pytest.mark.parametrize(
@@ -93,8 +105,10 @@ def test_top_k_and_then_top_p(sampling, weights):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_type='linear'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope_type='yarn'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"without": "lm_head"}, "needs .*lm_head.weight"),
         ({"quantization_config": {}}, "quantization_config"),
         ({"max_position_embeddings": 311}, "max_position_embeddings"),
     ],
@@ -106,19 +120,10 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(settings, name, tm
 
 def test_it_answers_with_the_model_in_a_folder(tmp_path, capsys):
     files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    for path in pretrained.download(llama.MODEL, files):
-        (tmp_path / path.name).symlink_to(path)
-    generate.main(["--model", str(tmp_path), "What is the capital of France?"])
+    for file in files:
+        (tmp_path / file).symlink_to(hf_hub_download(llama.MODEL, file))
+    generate.main(["--model", str(tmp_path), "--max-batch-size", "1", write_llama.TEXTS[0]])
     assert "The capital of France is Paris.\n" in capsys.readouterr().out
-    (tmp_path / "generation_config.json").write_text('{"top_k": 7, "eos_token_id": [2, 0]}')
-    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
-    chat = Chat(str(tmp_path))
-    assert (chat.sampling.top_k, chat.stop) == (7, [2, 0])
-    assert chat.prompt("Hi") == chat.encode("<|im_start|>Hi")
-    for name in ("repetition_penalty", "eta_cutoff"):
-        (tmp_path / "generation_config.json").write_text(json.dumps({name: 0.5}))
-        with pytest.raises(SystemExit, match=name):
-            Chat(str(tmp_path))
 
 
 def test_training_learns_and_resumes_to_the_same_weights(tiny, tmp_path, monkeypatch):

@@ -7,9 +7,10 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from examples import pretrained, semantic_search
+from examples import semantic_search
 
 STORED = json.loads(Path(__file__).with_name("minilm.json").read_text())
+FILES = ["config.json", "tokenizer.json", "model.safetensors"]
 
 
 def test_embeddings_are_those_of_transformers_and_compile_once():
@@ -29,22 +30,20 @@ def test_a_query_finds_its_function_with_the_model_in_a_folder(folder, monkeypat
     assert "shutil.unpack_archive" in capsys.readouterr().out.splitlines()[1]
 
 
-def test_a_model_that_cannot_be_had_is_explained(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(SystemExit, match=r"could not be downloaded: no route\n.*--model FOLDER"):
-        semantic_search.main([])
-    with pytest.raises(SystemExit, match=r"lacks config\.json, model\.safetensors"):
-        semantic_search.main(["--model", str(tmp_path)])
+def test_a_model_that_cannot_be_had_is_explained(folder):
+    with pytest.raises(SystemExit, match=r"(?s)Cannot load .*nowhere: .*--model takes a name"):
+        semantic_search.main(["--model", str(folder / "nowhere")])
+    for file in reversed(FILES):
+        (folder / file).unlink()
+        with pytest.raises(SystemExit, match=file):
+            semantic_search.main(["--model", str(folder)])
 
 
 @pytest.fixture
 def folder(tmp_path):
     """The model, as if it had no settings but those that a test writes."""
-    for path in pretrained.download(semantic_search.MODEL, semantic_search.FILES):
-        (tmp_path / path.name).symlink_to(path)
+    for file in FILES:
+        (tmp_path / file).symlink_to(huggingface_hub.hf_hub_download(semantic_search.MODEL, file))
     return tmp_path
 
 
@@ -86,7 +85,7 @@ POOLED = modules("Transformer", "Pooling")
 def test_the_length_and_pooling_of_a_model_are_honoured(folder, files):
     write_settings(folder, POOLED | files)
     model = semantic_search.load(folder)
-    assert (len(model.tokenize(["word " * 99])[0]), model.shape["pooling"]) == (9, "first")
+    assert (len(model.tokenize(["word " * 99])[0]), model.config.pooling) == (9, "first")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 Needs the extra `benchmarks`: python -m tests.reference.write_llama
 """
 
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -35,9 +36,17 @@ TINY = {
     "tie_word_embeddings": False,
 }
 TINY_PROMPTS = [[(7 * i + n) % 40 for i in range(n)] for n in (1, 300, 9, 30, 2)]
+# Other ways to store the tiny model, as arguments of `write_tiny`.
+VARIANTS = {
+    "tied, with another head": {"tie_word_embeddings": True},
+    "tied, with no head": {"tie_word_embeddings": True, "without": "lm_head"},
+    "tied, with only a head": {"tie_word_embeddings": True, "without": "model.embed_tokens"},
+    "default rope_scaling": {"rope_scaling": {"type": "default"}, "rope_theta": 7},
+    "sharded": {"shards": 3},
+}
 
 
-def write_tiny(folder, **settings):
+def write_tiny(folder, without=None, shards=1, **settings):
     layer = {"input_layernorm": (12,), "post_attention_layernorm": (12,)}
     layer |= {"self_attn.q_proj": (24, 12), "self_attn.o_proj": (12, 24)}
     layer |= {f"self_attn.{x}_proj": (12, 12) for x in "kv"}
@@ -46,7 +55,15 @@ def write_tiny(folder, **settings):
     shapes |= {"model.embed_tokens": (40, 12), "model.norm": (12,), "lm_head": (40, 12)}
     rng = np.random.RandomState(0)  # Its stream is the same in every NumPy.
     weights = {f"{name}.weight": np.float32(rng.normal(0, 0.5, x)) for name, x in shapes.items()}
-    safetensors.numpy.save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+    weights.pop(f"{without}.weight", None)
+    files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    where = dict(zip(weights, itertools.cycle(files if shards > 1 else ["model.safetensors"])))
+    for file in set(where.values()):
+        shard = {name: x for name, x in weights.items() if where[name] == file}
+        safetensors.numpy.save_file(shard, Path(folder, file), {"format": "pt"})
+    if shards > 1:
+        index = json.dumps({"metadata": {}, "weight_map": where})
+        Path(folder, "model.safetensors.index.json").write_text(index)
     Path(folder, "config.json").write_text(json.dumps(TINY | settings))
     return str(folder)
 
@@ -79,4 +96,7 @@ if __name__ == "__main__":
     stored = {"transformers": transformers.__version__, "real": results(MODEL, prompts, STRIDE)}
     with tempfile.TemporaryDirectory() as folder:
         stored["tiny"] = results(write_tiny(folder), TINY_PROMPTS, 1)
+    for variant, arguments in VARIANTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            stored[variant] = results(write_tiny(folder, **arguments), TINY_PROMPTS[2:3], 1)
     STORED.write_text(json.dumps(stored, separators=(",", ":")) + "\n")
