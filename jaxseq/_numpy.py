@@ -5,8 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes, narrowing
 from jaxseq._core import axes
@@ -15,8 +17,23 @@ from jaxseq._core.operators import COMPARISONS, operate
 from jaxseq._core.ragged import Ragged, is_batch, unpack
 from jaxseq._ops.sequence import argmax, concatenate, cumulative, pool, variance, where
 
-# These go through the operators, which compare integers with floats exactly.
-_OPERATORS = {
+
+def _dividing(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy gives 0 for an integer over zero, where XLA gives an arbitrary number."""
+
+    def divide(a: Array, b: Array) -> Any:
+        def fix(y: Array) -> Array:
+            return y if dtypes.is_inexact(y.dtype) else jnp.where(b.astype(bool), y, 0)
+
+        return jax.tree.map(fix, fn(a, b))
+
+    return divide
+
+
+_DIVISIONS = np.floor_divide, np.divmod, np.mod, np.fmod
+_UFUNCS = {
+    **{fn: _dividing(getattr(jnp, fn.__name__)) for fn in _DIVISIONS},
+    # These go through the operators, which compare integers with floats exactly.
     np.equal: operator.eq,
     np.not_equal: operator.ne,
     np.less: operator.lt,
@@ -148,19 +165,30 @@ def _operand(x: Any) -> Any:
     return x[()] if type(x) is np.ndarray else x
 
 
-def _check_promotion(name: str, operands: Any) -> None:
-    """Refuses concrete integers that the common dtype would change, where NumPy's is wider."""
+def _check_integers(fn: Any, operands: Any) -> None:
+    """Refuses concrete integers that JAX's promotion would change, where NumPy's is wider.
+
+    float32 may round them, as it does in the operators, unless the result depends on their low bits.
+    """
     typed = [x for x in operands if hasattr(x, "dtype")]
-    if len({x.dtype for x in typed}) < 2:
+    integers = [x for x in typed if x.dtype.kind in "iu"]
+    if not integers:
         return
+    if fn is np.reciprocal:
+        raise TypeError("np.reciprocal of integers truncates. Write 1 / r, or 1 // r.")
     common = dtypes.promote(*(x.flat_values if is_batch(x) else x for x in typed))
-    if not dtypes.is_half(common) and dtypes.is_inexact(common):
+    if fn in (np.sin, np.cos, np.tan, np.frexp):
+        common = dtypes.mean_dtype(common)
+    elif dtypes.is_inexact(common) and not dtypes.is_half(common) and fn not in _DIVISIONS:
         return
-    for x in (x for x in typed if x.dtype.kind in "iu" and not np.can_cast(x.dtype, common)):
-        host = host_values(*unpack(x, "r")) if is_batch(x) else checks.concrete(x)
-        if host is not None:
-            narrowing.cast_exactly(host, common, f"An operand of {name}")
-            narrowing.check_rounding([host], common, f"An operand of {name}")
+    for x in (x for x in integers if not np.can_cast(x.dtype, common)):
+        if (host := _on_host(x)) is not None:
+            narrowing.cast_exactly(host, common, f"An operand of np.{fn.__name__}")
+            narrowing.check_rounding([host], common, f"An operand of np.{fn.__name__}")
+
+
+def _on_host(x: Any) -> np.ndarray | None:
+    return host_values(*unpack(x, "r")) if is_batch(x) else checks.concrete(x)
 
 
 def ufunc(fn: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -170,12 +198,12 @@ def ufunc(fn: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
             f"np.{name}.{method} does not take a Ragged. Write a method such as r.sum(axis=1), "
             "js.associative_scan, or js.cartesian for all pairs."
         )
-    op = _OPERATORS.get(fn) or (not fn.signature and getattr(jnp, name, None))
+    op = _UFUNCS.get(fn) or (not fn.signature and getattr(jnp, name, None))
     if not op:
         raise TypeError(f"jax.numpy has no elementwise {name}. Write r.map(f) with a JAX function.")
     _refuse_options(f"np.{name}", options)
     if op not in COMPARISONS:
-        _check_promotion(f"np.{name}", inputs)
+        _check_integers(fn, inputs)
     return operate(op, *map(_operand, inputs))
 
 
@@ -193,13 +221,9 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 def _check_overflow(name: str, r: Ragged[Any], result: Any, axis: Any, options: Any) -> None:
     """NumPy computes in 64 bits. A concrete result that has wrapped is far from that of floats."""
-
-    def on_host(x: Any) -> Any:
-        return host_values(*unpack(x, "r")) if is_batch(x) else checks.concrete(x)
-
-    if (exact := on_host(result)) is None or exact.dtype.itemsize == 8:
+    if (exact := _on_host(result)) is None or exact.dtype.itemsize == 8:
         return
-    rough = on_host(getattr(r.astype(np.float32), name)(axis, **options))
+    rough: Any = _on_host(getattr(r.astype(np.float32), name)(axis, **options))
     if (abs(rough - exact) > 2**31).any():
         raise ValueError(
             f"np.{name} of these integers does not fit in {exact.dtype}. Cast them with "
@@ -255,7 +279,7 @@ def _ravel(a: Ragged[Any], **options: Any) -> Any:
 def _where(condition: Any, *choices: Any) -> Any:
     if len(choices) != 2:
         raise TypeError(f"np.where of a Ragged needs both choices. {_hint('nonzero')}")
-    _check_promotion("np.where", choices)
+    _check_integers(np.where, choices)
     return where.where(condition, *choices)
 
 

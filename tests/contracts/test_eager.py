@@ -1,5 +1,8 @@
 """Eager calls on small batches, which run padded to a bucket: against `jit`, which does not."""
 
+import copy
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -162,12 +165,86 @@ def test_indexing_each_level_of_a_nested_batch():
     )
 
 
-@pytest.mark.parametrize("op", [op for op in SMALL if not op.slow and not op.padded], ids=repr)
-def test_every_op_gives_its_reference_past_a_boundary(op):
-    r = sample(65, 70, (2,))
-    got, expected = op(r), jax.eval_shape(op, r)
-    assert [x.shape for x in jax.tree.leaves(got)] == [x.shape for x in jax.tree.leaves(expected)]
-    assert_rows(got, op.expected(r), 3e-5)
+@pytest.mark.parametrize("op", SMALL, ids=repr)
+def test_every_op_gives_what_jit_does_on_both_sides_of_a_boundary(op):
+    """One side pads only the tail, and the other only the sequences."""
+    for count, capacity in [(64, 65), (65, 64)]:
+        lengths = np.resize([0, 3, 1, 0, 1, 0], count)
+        assert_as_jitted(op, random_batch(lengths, (2,), capacity))
+
+
+@pytest.mark.parametrize("op", SMALL, ids=repr)
+def test_every_op_works_in_the_debugging_modes(op):
+    r = random_batch([0, 5, 0, 1, 4, 0], (2,), 13)
+    arguments, expected = jax.device_put(op.arguments(r)), op.expected(r)
+    for mode in (jax.checking_leaks, jax.disable_jit):
+        with mode():
+            assert_rows(op(r, arguments), expected)
+
+
+@pytest.mark.parametrize("op", SMALL, ids=repr)
+def test_every_op_works_under_a_transfer_guard(op, monkeypatch):
+    """The guard is on within each public function, and off for the record's own arithmetic."""
+
+    def guarded(fn):
+        def call(*args, **options):
+            with jax.transfer_guard("disallow"):
+                return fn(*args, **options)
+
+        return call
+
+    for name in (name for name in js.__all__ if inspect.isfunction(getattr(js, name))):
+        monkeypatch.setattr(js, name, guarded(getattr(js, name)))
+    for name in ("map", "mean", "__getitem__", "__mul__", "__add__", "__array_ufunc__"):
+        monkeypatch.setattr(js.Ragged, name, guarded(getattr(js.Ragged, name)))
+    if op.fn.__module__.startswith("jaxseq"):
+        op = copy.copy(op)
+        op.fn = guarded(op.fn)
+    r = random_batch([0, 5, 0, 1, 4, 0], (2,), 13)
+    assert_rows(op(r), op.expected(r))
+
+
+def test_a_gradient_works_in_the_debugging_modes():
+    r = sample(3, 9, (2,))
+
+    def loss(x):
+        y = js.softmax(r.with_values(x)).map(jax.nn.relu)
+        return js.scan(lambda c, x: (c * x + 1, c), js.mean(y), js.attention(y, y, y))[0].sum()
+
+    for mode in (jax.checking_leaks, jax.disable_jit):
+        with mode():
+            got = jax.grad(loss)(r.values)
+        assert_trees_close(got, jax.jit(jax.grad(loss))(r.values))
+
+
+WEIGHTS = normal(8, 4096)
+
+
+@pytest.mark.parametrize(
+    ("fn", "row"),
+    [
+        (js.reverse, (2**13,)),
+        (js.gram, (128,)),
+        (lambda r: js.to_padded(r, 32_768), (4,)),
+        (lambda r: r.map(lambda x: x @ WEIGHTS), (8,)),
+        (lambda r: r.map(lambda x: jnp.tanh(x @ WEIGHTS) @ WEIGHTS.T), (8,)),
+        (lambda r: js.gather(WEIGHTS, ids(r)), ()),
+        (lambda r: js.embedding_bag(WEIGHTS, ids(r)), ()),
+        (lambda r: js.windows(r, 4096), ()),
+        (lambda r: js.scan(lambda c, x: (c, jnp.tanh(x @ WEIGHTS) @ WEIGHTS.T), (), r), (8,)),
+    ],
+)
+def test_a_call_that_padding_would_make_costly_runs_at_its_own_size(fn, row):
+    fn(sample(2, 9, row))
+    with count_compilations() as seen:
+        fn(sample(3, 10, row))
+    assert len(seen) == 1
+
+
+def test_nothing_is_padded_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(bucketing.Padder, "rows", None)
+    assert_as_jitted(lambda r: r + 1, sample(3, 9))
 
 
 def test_sizes_that_follow_from_the_data_compile_nothing():
@@ -216,11 +293,56 @@ def test_a_function_in_map_sees_the_true_size_once(fn):
     assert_trees_close(got.values, fn(r.values))
 
 
-def test_weak_types_and_devices_are_kept():
-    weak = js.from_lengths(jnp.full(3, 0.5), [1, 2])
-    assert_as_jitted(lambda r: r * np.ones((), np.float16), weak)
-    elsewhere = jax.device_put(sample(3, 9), jax.devices("cpu")[1])
-    assert js.sum(elsewhere).devices() == {jax.devices("cpu")[1]}
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda r: r,
+        lambda r: -r * 2 + 1,
+        lambda r: np.maximum(np.exp(r), 1),
+        lambda r: r.map(lambda x: x * np.ones((), jnp.bfloat16)),
+        lambda r: r.map(jnp.tanh),
+        lambda r: js.where(r > 0, 1.0, r),
+        lambda r: r[r > 0][:, :2][..., None],
+        js.reverse,
+        js.shift,
+        js.sort,
+        js.last,
+        lambda r: js.to_padded(r, 9),
+        lambda r: js.concatenate([r, r], axis=0),
+        lambda r: js.broadcast(js.first(r), r),
+    ],
+)
+def test_a_weak_type_is_kept_as_in_jnp(then):
+    def fn(r):
+        return then((r > 0) * 0.5) * np.ones((), jnp.bfloat16)
+
+    assert fn(sample(3, 9)).dtype == jnp.bfloat16
+    assert_as_jitted(fn, sample(3, 9))
+
+
+def test_a_weak_type_goes_where_it_does_in_jnp():
+    weak, half = (sample(3, 9) > 0) * 0.5, np.ones((), jnp.bfloat16)
+    assert (js.sum(weak) * half).dtype == (jnp.sum(weak.values) * half).dtype == np.float32
+    assert (weak[:1] * half).dtype == (weak[0] * half).dtype == jnp.bfloat16
+    assert js.scan(lambda c, x: (c, x * half), (), weak)[1].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        js.sum,
+        js.is_valid,
+        list,
+        lambda r: (r[0], r[:1], r[r.lengths > 1], r[[2, 0]], r[1, :1], r[:, 1:], r + 1),
+        lambda r: (r.lengths, r.positions, r.mask, r.segment_ids),
+        lambda r: js.from_lengths(r.values, r.lengths),
+        lambda r: js.allclose(r, r[:1]),
+    ],
+)
+def test_a_result_stays_on_the_device_of_its_batch(fn):
+    device = jax.devices("cpu")[1]
+    for x in jax.tree.leaves(fn(jax.device_put(sample(3, 9), device))):
+        assert x.devices() == {device}
 
 
 def test_a_concrete_batch_under_jit_is_not_padded():

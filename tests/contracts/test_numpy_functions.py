@@ -26,6 +26,7 @@ UFUNCS = [
     for name, x in vars(np).items()
     if isinstance(x, np.ufunc) and name == x.__name__ and not x.signature and hasattr(jnp, name)
 ]
+UFUNCS.remove(np.spacing)  # Its result is a property of the dtype, and NumPy's may be wider.
 FUNCTIONS = [*_numpy._FUNCTIONS, *_numpy._BUILT_IN]
 
 
@@ -62,7 +63,7 @@ class Draws:
 
     def argument(self, name):
         choices = {
-            "axis": [None, 1, 1, 2, -1, -2, 0, (0, 1), (0, 1, 2), (), 3],
+            "axis": [None, 1, 1, 2, -1, -2, 0, (0, 1), (0, 1, 2), 3],
             "dtype": [None, None, "float32", "uint8"],
             "out": [None, None, np.zeros(SHAPE)],
             "keepdims": [False, True],

@@ -82,8 +82,18 @@ def test_mypy_knows_the_results(tmp_path, monkeypatch):
 def test_no_public_function_returns_a_bare_any():
     functions = [fn for fn in map(vars(js).get, js.__all__) if inspect.isfunction(fn)]
     signatures = [form for fn in functions for form in typing.get_overloads(fn) or [fn]]
-    vague = {fn.__name__ for fn in signatures if fn.__annotations__["return"] is typing.Any}
-    assert vague == {"map", "group_by"}  # Their last overloads give pytrees of any structure.
+    vague = {fn.__name__ for fn in signatures if fn.__annotations__["return"] in ("Any", "PyTree")}
+    of_pytrees = (
+        "map group_by split flatten first last to_padded from_padded from_mask from_lengths"
+    )
+    assert vague == set(of_pytrees.split())  # Their last overloads give pytrees of any structure.
+
+
+def test_help_shows_short_signatures():
+    members = [x for name in js.__all__ for x in vars(getattr(js, name)).values()]
+    for fn in filter(inspect.isfunction, [*map(vars(js).get, js.__all__), *members]):
+        for parameter in inspect.signature(inspect.unwrap(fn)).parameters.values():
+            assert len(str(parameter)) < 100, fn
 
 
 def test_every_ignore_has_a_reason():

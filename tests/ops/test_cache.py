@@ -14,6 +14,7 @@ from tests.support import (
     assert_trees_close,
     count_compilations,
     normal,
+    ragged,
     random_batch,
     rows,
 )
@@ -156,12 +157,30 @@ def test_integer_times_keep_every_bit():
     assert_rows(out, [[[1], [0]]])
 
 
-@pytest.mark.parametrize("wrong", [-1, 3])
-def test_a_traced_length_out_of_range_is_invalid(wrong):
-    x = js.from_list([[[1.0]], [[2.0], [2.0]]])
-    out = jax.jit(lambda n: js.attention(x, x, x, key_lengths=n))(np.int32([1, wrong]))
-    assert not js.is_valid(out)
-    assert_close(out.values, [[1], [np.nan], [np.nan]])
+@pytest.mark.parametrize(("wrong", "max_length"), [(-1, None), (4, None), (3, 2)])
+def test_a_traced_length_out_of_range_spoils_only_its_sequence(wrong, max_length):
+    q, k = js.from_list([[[1.0]]] * 3, capacity=4), js.from_list([[[1.0]], [[2.0]] * 3, [[3.0]]])
+    options = {"max_length": max_length, "return_residual": True}
+    out, lse = jax.jit(lambda n: js.attention(q, k, k, key_lengths=n, **options))(
+        np.int32([1, wrong, 1])
+    )
+    assert_rows(out, [[[1]], [[np.nan]], [[3]]])
+    assert_rows(lse, [[1], [np.nan], [3]])
+
+
+def test_a_request_that_outgrows_its_cache_spoils_no_other_and_recovers():
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(cache, filled, new):
+        cache = js.update_slice(cache, new, filled)
+        out = js.attention(new, cache, cache, causal=True, key_lengths=filled + new.lengths)
+        return cache, js.last(out)[:, 0]
+
+    cache = js.from_lengths(jnp.zeros((16, 1)), [4] * 4)
+    new = js.from_list([[[1.0]], [[2.0]], [[3.0]], [[4.0]]])
+    cache, out = step(cache, np.int32([0, 4, 0, 0]), new)
+    assert_close(out, [1, np.nan, 3, 4])
+    cache, out = step(cache, np.int32([1, 0, 1, 1]), new)
+    assert_close(out, [1, 2, 3, 4])
 
 
 def test_update_slice_keeps_offsets_and_tail():
@@ -174,11 +193,14 @@ def test_update_slice_keeps_offsets_and_tail():
 
 @pytest.mark.parametrize("start", [[0, 1, 0], [0, -1, 0], [0, 2**31 - 1, 0]])
 def test_a_traced_overrun_writes_into_no_other_sequence(start):
-    r, update = js.from_list([[1, 2], [3, 4], [5]]), js.from_list([[7], [8, 9], []])
+    r, update = ragged([[1, 2], [3, 4], [5]]), ragged([[7], [8, 9], [6]])
     out = jax.jit(js.update_slice)(r, update, np.int32(start))
-    assert out.values.tolist() == [7, 2, 3, 4, 5]
+    assert_rows(out, [[7, 2], [np.nan, 4] if start[1] < 0 else [3, np.nan], [6]])
+
+
+def test_a_traced_write_into_an_empty_sequence_is_invalid():
+    out = jax.jit(js.update_slice)(ragged([[1], [], [2]]), ragged([[7], [8], []]), 0)
     assert not js.is_valid(out)
-    assert jax.jit(js.sum)(out)[0] == 9
 
 
 def test_an_invalid_update_makes_the_result_invalid():

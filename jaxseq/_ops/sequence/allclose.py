@@ -72,5 +72,5 @@ def allclose(
     """
     unpack(a, "a"), unpack(b, "b")
     if a.shape != b.shape:
-        return coerce.on_device(np.asarray(False))
+        return coerce.on_device(np.asarray(False), like=a.offsets)
     return _allclose(a, b, (rtol, atol), equal_nan=bool(equal_nan))
