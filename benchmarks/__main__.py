@@ -54,6 +54,7 @@ def main():
         "variants": DEVICE == "cpu" and variants.measure_all(pattern, options.runs),
         "usability": list(usability.run_ops(pattern)),
         "eager": pattern.search("eager") and eager.measure(options.runs),
+        "repeated": pattern.search("eager") and eager.measure_repeated(),
         "batches": pattern.search("batches") and usability.batcher_rates(),
     }
     if not run["workloads"] and not any(others.values()):

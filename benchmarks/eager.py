@@ -1,5 +1,6 @@
-"""Everyday one-liners in a notebook, where every batch has a new size."""
+"""Eager calls: one-liners in a notebook, where every batch has a new size, and repeated calls."""
 
+import functools
 import statistics
 import time
 from multiprocessing import get_context
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
+from benchmarks.measure import race
 
 ONE_LINERS = [
     js.sum,
@@ -50,3 +52,31 @@ def measure(runs):
         sessions = [pool.apply(session) for _ in range(runs)]
     seconds = map(statistics.median, zip(*sessions, strict=True))
     return {name: (x, must) for (name, must), x in zip(MUSTS.items(), seconds, strict=True)}
+
+
+def repeated_calls():
+    """Name, function, and the batch's sequences, slots and trailing shape."""
+    head = jnp.ones((256, 32_000))
+    return [
+        ("sum, 32 slots", js.sum, (4, 32, ())),
+        ("r + 1, [300, 64]", lambda r: r + 1, (30, 300, (64,))),
+        ("sort, 4100 slots", js.sort, (500, 4100, ())),
+        ("map of exp, 32 slots", lambda r: r.map(jnp.exp), (4, 32, ())),
+        ("gram, [200, 2048]", js.gram, (1, 200, (2048,))),
+        ("to_padded, [16000, 64]", lambda r: js.to_padded(r, 4400), (4, 16_000, (64,))),
+        ("softmax, [4000, 256]", js.softmax, (20, 4000, (256,))),
+        ("knn, [4000, 3]", lambda r: js.knn(r, r, 8), (1, 4000, (3,))),
+        ("map to 32,000 logits", lambda r: r.map(lambda x: x @ head), (8, 1100, (256,))),
+    ]
+
+
+def measure_repeated():
+    """Milliseconds for each eager call, for the jitted one, and the target."""
+    results, rng = {}, np.random.default_rng(0)
+    for name, fn, (count, slots, row) in repeated_calls():
+        lengths = rng.multinomial(slots, np.ones(count) / count)
+        r = js.from_lengths(rng.standard_normal((slots, *row), np.float32), lengths)
+        calls = {"eager": functools.partial(fn, r), "jit": functools.partial(jax.jit(fn), r)}
+        ms = race(calls, runs=10)
+        results[name] = ms["eager"], ms["jit"], max(1.5 * ms["jit"], ms["jit"] + 0.5)
+    return results

@@ -91,6 +91,13 @@ def _eager(results):
     yield table(["15 everyday one-liners on", "seconds", "target"], rows)
 
 
+def _repeated(results):
+    rows = [[name, *map(number, figures)] for name, figures in results.items()]
+    yield "## Repeated eager calls"
+    yield "The target is 1.5 times the jitted call, or 0.5 ms more."
+    yield table(["call", "eager ms", "jitted ms", "target"], rows)
+
+
 def _batches(results):
     rows = [[name, f"{round(rate, -4):,.0f}"] for name, rate in results.items()]
     yield "## Packing"
@@ -104,6 +111,7 @@ def page(run):
         "variants": _variants,
         "usability": _usability,
         "eager": _eager,
+        "repeated": _repeated,
         "batches": _batches,
     }
     intro = "[Performance](performance.md#method) has the method. A bold ratio misses its target."

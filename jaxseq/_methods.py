@@ -35,7 +35,7 @@ def _mask(r: Rows[Ragged]) -> Rows[Array]:
 
 
 def _outermost(r: Ragged[Any]) -> Ragged[Any]:
-    return offsets_only([r.offsets], r.capacity)
+    return offsets_only(unpack(r, "r")[1][:1], r.capacity)
 
 
 def _getitem(r: Ragged[Any], index: Any) -> Any:

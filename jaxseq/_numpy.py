@@ -168,7 +168,7 @@ def _operand(x: Any) -> Any:
 def _check_integers(fn: Any, operands: Any) -> None:
     """Refuses concrete integers that JAX's promotion would change, where NumPy's is wider.
 
-    float32 may round them, as it does in the operators, unless the result depends on their low bits.
+    float32 may round them, as in the operators, unless the result depends on their low bits.
     """
     typed = [x for x in operands if hasattr(x, "dtype")]
     integers = [x for x in typed if x.dtype.kind in "iu"]

@@ -8,7 +8,7 @@ that fit together still do.
 import bisect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -17,9 +17,10 @@ from jax.extend.core import get_opaque_trace_state
 from jaxseq._base import coerce, dtypes
 from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._core.ragged import Ragged, is_batch, nest
+from jaxseq._kernels.offsets.offset_math import Levels
 
-BUCKETS = 0, 64, 256, 1024, 4096, 16_384, 32_768, 65_536
-BUDGET = 2**18
+BUCKETS = 0, 64, 256, 1024, 4096, 16_384, 32_768
+BUDGET = 2**17
 """The most work in a padded call. The unit is the time that copying one element takes."""
 
 with jax.core.eval_context():
@@ -63,7 +64,7 @@ class Padder:
             raise Unpadded
         shape = (*map(bucket, x.shape[:axes]), *x.shape[axes:])
         self._count(math.prod(shape))
-        padded = np.full(shape, fill, x.dtype)
+        padded = np.full(shape, fill, x.dtype) if fill else np.zeros(shape, x.dtype)
         padded[tuple(map(slice, x.shape[:axes]))] = np.asarray(x)
         return coerce.on_device(padded, like=x) if dtypes.is_weak(x) else padded
 
@@ -79,7 +80,7 @@ class Padder:
                 return self._array(x, fill, axes)
             return nest(self._array(x.flat_values, 0, 1), list(map(self._offsets, x.levels)))
 
-        return jax.tree.map(pad, tree, is_leaf=is_batch)
+        return pad(tree) if is_batch(tree) else jax.tree.map(pad, tree, is_leaf=is_batch)
 
 
 def _trim_array(x: Any, sizes: Sequence[int]) -> np.ndarray:
@@ -93,7 +94,7 @@ def _trim_batch(r: Ragged[Any], sizes: Sequence[int]) -> Ragged[Any]:
         in_use = levels[-1][in_use]
     values = _trim_array(r.flat_values, sizes[-1:])
     values[in_use:] = 0  # An op that needs elements has marked the added sequences as missing.
-    return nest(values, levels)  # type: ignore[arg-type]  # They are moved with the values.
+    return nest(values, cast(Levels, levels))
 
 
 def trim(tree: PyTree, sizes: Any) -> PyTree:
@@ -106,4 +107,6 @@ def trim(tree: PyTree, sizes: Any) -> PyTree:
     trimmed = jax.tree.map(
         lambda x: (_trim_batch if is_batch(x) else _trim_array)(x, sizes), tree, is_leaf=is_batch
     )
-    return jax.tree.map(coerce.on_device, trimmed, tree)
+    if any(map(dtypes.is_weak, jax.tree.leaves(tree))):
+        return jax.tree.map(coerce.on_device, trimmed, tree)
+    return jax.device_put(trimmed)  # All at once, as each call has a fixed cost.

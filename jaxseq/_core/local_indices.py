@@ -11,7 +11,7 @@ from jaxseq._base.indexing import in_range, take_rows, unsqueeze_to
 from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, nest, unpack
+from jaxseq._core.ragged import Ragged, repack, unpack
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 
@@ -22,7 +22,7 @@ def as_index(index: Any, name: str, levels: Levels, batch_name: str) -> Ragged[A
     values = unpacking.as_index_values(values, own_levels, name)
     level_checks.paired(own_levels, levels, name, batch_name)
     checks.check_size(values.size, f"{name}.size")
-    return nest(values, own_levels)
+    return repack(values, own_levels)
 
 
 def check_positions(

@@ -23,8 +23,8 @@ from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 
 _Options = tuple[tuple[str, Any], ...]
-# Up to this much work, optimizing the machine code takes far longer than running it unoptimized.
-_MAX_UNOPTIMIZED, _UNOPTIMIZED = 2**15, {"xla_backend_optimization_level": 0}
+# Up to this many elements, optimizing the machine code takes far longer than running it.
+_MAX_UNOPTIMIZED, _UNOPTIMIZED = 2**12, {"xla_backend_optimization_level": 0}
 
 
 def _own(values: Any) -> Any:
@@ -69,6 +69,8 @@ def _whole(x: Any, name: str, required: bool = False) -> Any:
 
 
 def _each_leaf(fn: Callable[[Any, str], Any], tree: PyTree, name: str) -> PyTree:
+    if isinstance(tree, Ragged | Array | np.ndarray):
+        return fn(tree, name)
     return jax.tree.map(lambda x: fn(x, name), tree, is_leaf=unpacking.is_array_or_batch)
 
 
@@ -224,14 +226,14 @@ class Op:
         except bucketing.Unpadded:
             return None
         leaves, tree = jax.tree.flatten((padded, counts))
-        elements = _result_elements(self, tree, tuple(map(jax.typeof, leaves)), static)
-        work = factor * (padder.elements + elements)
-        if callable(self.cost):
-            work += self.cost(*padded, **dict(static), **counts)
-        if work > bucketing.BUDGET:
+        elements = padder.elements + _result_elements(
+            self, tree, tuple(map(_type_of, leaves)), static
+        )
+        more = self.cost(*padded, **dict(static), **counts) if callable(self.cost) else 0
+        if factor * elements + more > bucketing.BUDGET:
             return None
         padded, counts = coerce.explicitly_moved((padded, counts))
-        compiled = self._unoptimized if work <= _MAX_UNOPTIMIZED else self._padded
+        compiled = self._unoptimized if max(elements, more) <= _MAX_UNOPTIMIZED else self._padded
         pairs = zip(self.signature.results, compiled(padded, static, counts), strict=True)
         return [
             y if role is Role.SHARED else bucketing.trim(y, self._sizes(role, operands, options))
@@ -270,10 +272,16 @@ class Op:
         return (slots,) if role is Role.SLOTS else tuple(outer)
 
 
+def _type_of(x: Any) -> tuple[Any, ...]:
+    """`jax.typeof` is slow for a NumPy array."""
+    x = x if isinstance(x, np.ndarray) else jax.typeof(x)
+    return x.shape, x.dtype, dtypes.is_weak(x)
+
+
 @functools.lru_cache(maxsize=4096)
 def _result_elements(op: Op, tree: Any, types: tuple[Any, ...], options: _Options) -> float:
     """Of a padded call. Compiling that reuses the trace."""
-    padded, counts = jax.tree.unflatten(tree, types)
+    padded, counts = tree.unflatten(jax.core.ShapedArray(*x) for x in types)
     results = jax.tree.leaves(op._padded.eval_shape(padded, options, counts))
     return sum(x.size if dtypes.is_numeric(x.dtype) else math.inf for x in results)
 

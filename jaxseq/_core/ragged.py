@@ -453,9 +453,17 @@ def sizes_of(x: Array | Ragged[Any]) -> tuple[int, ...]:
     return (len(x.offsets) - 1, *sizes_of(x.values)) if isinstance(x, Ragged) else (len(x),)
 
 
+def repack(values: Array, levels: Levels) -> Ragged[Any]:
+    """`nest` for what has been checked, as an argument of an op, which then need not check it."""
+    r = nest(values, levels)
+    if levels:
+        object.__setattr__(r, "_unpacked", (values, tuple(levels)))
+    return r
+
+
 def offsets_only(levels: Levels, capacity: int) -> Ragged[Any]:
     """A batch whose values have no features, for an op that reads none."""
-    return nest(np.empty((capacity, 0), bool), levels)
+    return repack(cast(Array, np.empty((capacity, 0), bool)), levels)
 
 
 def as_values(values: Any) -> Array | Ragged[Any]:

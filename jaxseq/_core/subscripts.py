@@ -10,7 +10,7 @@ from jaxseq._base import checks, coerce, host_arrays
 from jaxseq._core import host_indexing
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, is_batch, nest, sizes_of, unpack
+from jaxseq._core.ragged import Ragged, is_batch, nest, repack, sizes_of, unpack
 from jaxseq._core.roles import PerSlot, Rows, Shared
 from jaxseq._core.unpacking import as_mask
 from jaxseq._kernels.offsets import offset_math
@@ -49,7 +49,7 @@ def by_mask(r: Any, keep: Any, name: str) -> Any:
     """Filters the level that matches `keep`: a batch, or an array for the innermost."""
     values, own_levels = unpack(r, name)
     flags, levels, at = as_mask(keep, "keep", len(values), own_levels, name)
-    return _by_mask(nest(values, levels), flags, level=at)
+    return _by_mask(repack(values, levels), flags, level=at)
 
 
 def _is_integer(entry: Any) -> bool:
@@ -113,7 +113,7 @@ def _index_sequences(values: Array, levels: Levels, entry: Any) -> Unpacked:
 
 
 def _index_ragged_axis(values: Array, levels: Levels, entry: Any, at: int) -> Any:
-    r = nest(values, levels)
+    r = repack(values, levels)
     if isinstance(entry, slice):
         if (bounds := _bounds(entry)) == _ALL:
             return r
@@ -163,7 +163,7 @@ def _index_trailing_axes(values: Array, levels: Levels, entries: list[Any]) -> A
     static_entries = tuple(map(static, entries))
     if all(x == _ALL for x in static_entries):
         return nest(values, levels)
-    return (_index_slots if levels else _index_rows)(nest(values, levels), entries=static_entries)
+    return (_index_slots if levels else _index_rows)(repack(values, levels), entries=static_entries)
 
 
 def _expand_index(index: Any, ndim: int) -> list[Any]:

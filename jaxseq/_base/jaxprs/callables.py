@@ -108,7 +108,7 @@ def hoist_constants(closed: Any) -> core.Jaxpr:
 def trace_function(
     fn: Callable[..., Any], args: Any, retype: Retype = lambda t: t, carries: int = 0
 ) -> TracedFunction:
-    """Traces `fn(*args)`, with the type of each leaf passed through `retype`.
+    """Traces `fn(*args)`, where a leaf may be a type. Each type passes through `retype`.
 
     The first `carries` leaves lose their weak types, which a loop would not keep.
     """
@@ -117,7 +117,7 @@ def trace_function(
     leaves, tree = jax.tree.flatten(args)
     # A new lambda each time, or JAX would answer from its own cache.
     make_jaxpr = jax.make_jaxpr(lambda *xs: fn(*jax.tree.unflatten(tree, xs)), return_shape=True)
-    types = [retype(jax.typeof(x)) for x in leaves]
+    types = [retype(x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)) for x in leaves]
     types[:carries] = [x.strip_weak_type() for x in types[:carries]]
     with jax.disable_jit(False):
         closed, out_types = make_jaxpr(*types)

@@ -8,7 +8,7 @@ from jaxseq._base import checks
 from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
-from jaxseq._core.ragged import Ragged, nest
+from jaxseq._core.ragged import Ragged, repack
 
 _ROUND_TO = 16  # Of the default `max_labels`, so that eager calls share their compiled code.
 
@@ -54,4 +54,4 @@ def check_ctc(
         size += -size % _ROUND_TO
     max_labels = max(min(size, len(ids)), 1)
     checks.check_size(len(values) * (2 * max_labels + 1), "capacity * (2 * max_labels + 1)")
-    return nest(ids, [label_offsets]), {"blank": blank, "max_labels": max_labels}
+    return repack(ids, [label_offsets]), {"blank": blank, "max_labels": max_labels}

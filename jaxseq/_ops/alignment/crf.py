@@ -28,7 +28,7 @@ from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, nest
+from jaxseq._core.ragged import Ragged, repack
 from jaxseq._core.results import Decoded
 from jaxseq._core.roles import (
     PerSequence,
@@ -197,7 +197,7 @@ def crf_log_likelihood(
     if (host := host_values(ids, [tag_offsets])) is not None:
         checks.check_range(host, classes, "tags", f"emissions has {classes} tags.")
     weights = _as_weights(classes, transitions, start, end)
-    return _log_likelihood(emissions, nest(ids, [tag_offsets]), weights)
+    return _log_likelihood(emissions, repack(ids, [tag_offsets]), weights)
 
 
 def _best_tags(emissions: Array, transitions: Array, offsets: Array) -> Array:

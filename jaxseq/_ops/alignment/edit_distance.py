@@ -11,7 +11,7 @@ from jaxseq._base import coerce, dtypes
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import is_empty
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, nest
+from jaxseq._core.ragged import Ragged, repack
 from jaxseq._core.roles import (
     PerSequence,
 )
@@ -33,7 +33,7 @@ def _as_symbols(r: Any, name: str) -> Ragged:
         raise TypeError(f"{name} must hold integers, got dtype {values.dtype}. Number the symbols.")
     if values.ndim != 1:
         raise ValueError(f"{name} must hold scalars, got trailing shape {values.shape[1:]}.")
-    return nest(values, [offsets])
+    return repack(values, [offsets])
 
 
 def edit_distance(a: Ragged, b: Ragged) -> Array:

@@ -25,7 +25,7 @@ from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import (
     Ragged,
-    nest,
+    repack,
     unpack_together,
 )
 from jaxseq._core.roles import (
@@ -323,7 +323,7 @@ def attention(
         if lengths is None or checks.concrete(lengths) is not None:
             counts = k.lengths if lengths is None else lengths
             offsets = _check_max_length(offsets, len(queries), counts, limit, "k")
-    q, k = nest(queries, [offsets]), nest(keys, [key_offsets])
+    q, k = repack(queries, [offsets]), repack(keys, [key_offsets])
     qkv, bounds = (queries, keys, values), _as_window(window, causal, len(queries), len(keys))
     rate, wide = _as_rate(dropout, key), dtypes.accumulator(_dtype(*qkv))
     scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale

@@ -22,7 +22,7 @@ from jaxseq._core.op import op
 from jaxseq._core.ragged import (
     Ragged,
     V,
-    nest,
+    repack,
     unpack,
     unpack_together,
 )
@@ -201,7 +201,7 @@ def gather(
         _check_runs(in_use, size, run, "index", "Pass fill= to allow that.")
     fill = coerce.as_fill(dtypes.missing(x.dtype) if fill is None else fill, x.dtype, "fill")
     if levels:
-        return _gather_slots(nest(indices, levels), x, fill, run=run, axis_name=axis_name)
+        return _gather_slots(repack(indices, levels), x, fill, run=run, axis_name=axis_name)
     return _gather(x, indices, fill, axis=axis, run=run, axis_name=axis_name)
 
 
@@ -251,7 +251,7 @@ def _spread_batch(dst: Any, src: Any, dst_index: Any, mode: str, drop: bool) -> 
             )
     values, levels = unpack(dst, "dst")
     (rows, index), index_levels = unpack_together([src, dst_index], ["src", "dst_index"])
-    targets = local_indices.as_index(nest(index, index_levels), "dst_index", levels, "dst")
+    targets = local_indices.as_index(repack(index, index_levels), "dst_index", levels, "dst")
     if is_empty(rows, index_levels):  # Empty lists have no dtype or features.
         rows = coerce.as_array(np.zeros((*index.shape, *values.shape[1:]), values.dtype), "src")
     checks.check_same_dtype(values, "dst", rows, "src")

@@ -13,7 +13,7 @@ from jaxseq._core.op import op
 from jaxseq._core.ragged import (
     Ragged,
     V,
-    nest,
+    repack,
     unpack_together,
 )
 from jaxseq._core.roles import (
@@ -105,4 +105,4 @@ def embedding_bag(
         host = host if padding is None else host[host != padding]
         checks.check_range(host, len(table), "ids", "Mark ids to ignore with padding_idx=.")
     factor = factors[0] if factors else None
-    return _embedding_bag(nest(index, levels), factor, table, mode=mode, padding=padding)
+    return _embedding_bag(repack(index, levels), factor, table, mode=mode, padding=padding)

@@ -17,7 +17,7 @@ from jaxseq._core import levels as level_checks
 from jaxseq._core import slotwise, unpacking
 from jaxseq._core.concrete import slots_in_use
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, nest, offsets_only, sizes_of, unpack
+from jaxseq._core.ragged import Ragged, nest, offsets_only, repack, sizes_of, unpack
 from jaxseq._core.roles import (
     Count,
     Resized,
@@ -82,7 +82,7 @@ def _capacities(rs: Sequence[Ragged[Any]], given: Sequence[Any]) -> tuple[int, .
 def _join_sequences(batches: dict[str, Ragged[Any]], capacity: _Sizes) -> Ragged[Any]:
     (name, first), rs = next(iter(batches.items())), list(batches.values())
     levels = first.levels
-    for other_name, r in batches.items():
+    for other_name, r in list(batches.items())[1:]:
         counts = len(levels[-1]) - 1, len(r.levels[-1]) - 1
         if counts[0] != counts[1]:
             raise ValueError(
@@ -103,7 +103,7 @@ def _join_sequences(batches: dict[str, Ragged[Any]], capacity: _Sizes) -> Ragged
 def _concatenate(*pairs: Any, axis: Any, capacity: _Sizes = None) -> Ragged[Any]:
     """Each batch comes with its name."""
     batches = {
-        name: nest(*unpack(r, name)) for r, name in zip(pairs[::2], pairs[1::2], strict=True)
+        name: repack(*unpack(r, name)) for r, name in zip(pairs[::2], pairs[1::2], strict=True)
     }
     (name, first), rs = next(iter(batches.items())), list(batches.values())
     depth, axis = len(first.levels), checks.as_axis(axis, first.ndim, name)
@@ -112,9 +112,13 @@ def _concatenate(*pairs: Any, axis: Any, capacity: _Sizes = None) -> Ragged[Any]
             f"axis counts in r.shape, which is {first.shape}. To join the innermost sequences pass "
             f"axis={depth}, and to append the batches axis=0; got axis={axis}."
         )
-    for other_name, r in batches.items():
-        extents = enumerate(zip(r.shape, first.shape, strict=False))
-        if r.ndim != first.ndim or any(a != b for i, (a, b) in extents if i not in (0, axis)):
+
+    def layout(r: Ragged[Any]) -> tuple[int, list[int]]:
+        row = enumerate(r.flat_values.shape[1:], depth + 1)
+        return len(r.levels), [1 if i == axis else extent for i, extent in row]
+
+    for other_name, r in list(batches.items())[1:]:
+        if layout(r) != layout(first):
             raise ValueError(
                 f"{other_name} has {len(r.levels)} levels and trailing shape "
                 f"{r.flat_values.shape[1:]}, but {name} has {depth} and "

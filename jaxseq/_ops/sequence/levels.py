@@ -15,7 +15,7 @@ from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, V, nest, sizes_of, unpack
+from jaxseq._core.ragged import Ragged, V, nest, repack, sizes_of, unpack
 from jaxseq._core.roles import (
     Rows,
     Size,
@@ -54,7 +54,7 @@ def _checked_split(r: Any, name: str, starts: Any, capacity: int | None = None) 
     size = checks.resolve_size(
         needed, len(flags) if capacity is None else capacity, "capacity", "subsequences"
     )
-    return _split(nest(values, levels), flags, level=level, capacity=size)
+    return _split(repack(values, levels), flags, level=level, capacity=size)
 
 
 @overload

@@ -18,7 +18,7 @@ from jaxseq._core.op import op
 from jaxseq._core.ragged import (
     Ragged,
     V,
-    nest,
+    repack,
     unpack,
     unpack_together,
 )
@@ -84,7 +84,7 @@ def _take_one_per_sequence(values: Array, levels: Levels, positions: Any, fill: 
         host = host[: len(lengths)]
         (sequences,) = np.nonzero((lengths > 0) | (host != -1).any(tuple(range(1, host.ndim))))
         local_indices.check_positions(host[sequences], sequences, lengths, "positions", _FIX)
-    return _take_one(nest(values, levels), index, fill)
+    return _take_one(repack(values, levels), index, fill)
 
 
 @overload
@@ -168,4 +168,4 @@ def scatter_add(x: Values, ids: Ragged, updates: Ragged) -> Array:
     checks.check_size(x.shape[0] * x.shape[1], "B * W")
     if (host := host_values(index, levels)) is not None:
         checks.check_range(host, x.shape[1], "ids", f"x has {x.shape[1]} columns.")
-    return _scatter_add(nest(index, levels), rows, x)
+    return _scatter_add(repack(index, levels), rows, x)

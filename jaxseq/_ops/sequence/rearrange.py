@@ -16,7 +16,7 @@ from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import subscripts, unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.ragged import Ragged, V, repack, unpack
 from jaxseq._core.roles import (
     PerSequence,
     PerSlot,
@@ -118,7 +118,7 @@ def slice(
             count, levels = unpacking.counts_per_sequence(length, levels, "length")
         if not clip:
             _check_ends(first, count, levels)
-        return _slice(nest(values, levels), first, count, clip=bool(clip))
+        return _slice(repack(values, levels), first, count, clip=bool(clip))
 
     return unpacking.each_batch(apply, r, "r")
 

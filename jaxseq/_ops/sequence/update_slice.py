@@ -16,7 +16,7 @@ from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, is_empty
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, nest, unpack
+from jaxseq._core.ragged import Ragged, nest, repack, unpack
 from jaxseq._core.roles import (
     PerSequence,
     Resized,
@@ -76,7 +76,7 @@ def _checked_update(r: Any, name: str, update: Any, update_name: str, start: Any
             f"{rows.shape[1:]}."
         )
     checked = _is_known_to_fit(levels, update_levels, first)
-    result: Ragged[Any] = _update_slice(nest(values, levels), nest(rows, update_levels), first)
+    result: Ragged[Any] = _update_slice(repack(values, levels), repack(rows, update_levels), first)
     return nest(result.flat_values, levels) if checked else result
 
 
