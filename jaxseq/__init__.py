@@ -30,14 +30,13 @@ from jaxseq._ops.recurrent.params import GRUParams, LSTMParams, rnn_from_torch
 from jaxseq._ops.recurrent.scan import scan
 from jaxseq._ops.sequence.allclose import allclose
 from jaxseq._ops.sequence.argmax import argmax, argmin
-from jaxseq._ops.sequence.broadcast import broadcast
 from jaxseq._ops.sequence.cartesian import cartesian
 from jaxseq._ops.sequence.concatenate import concatenate
 from jaxseq._ops.sequence.conv1d import conv1d
 from jaxseq._ops.sequence.cumulative import associative_scan, cumsum
+from jaxseq._ops.sequence.elementwise import broadcast, map, where
 from jaxseq._ops.sequence.grouping import from_lengths, from_segment_ids, group_by
 from jaxseq._ops.sequence.levels import flatten, split
-from jaxseq._ops.sequence.map import map
 from jaxseq._ops.sequence.padding import from_mask, from_padded, sequence_mask, to_padded
 from jaxseq._ops.sequence.pool import all, any, first, last, max, mean, min, pool, prod, sum
 from jaxseq._ops.sequence.positions import scatter_add, take_along
@@ -52,7 +51,6 @@ from jaxseq._ops.sequence.top_k import kth_value, top_k
 from jaxseq._ops.sequence.unique import unique
 from jaxseq._ops.sequence.update_slice import update_slice
 from jaxseq._ops.sequence.variance import std, var
-from jaxseq._ops.sequence.where import where
 from jaxseq._ops.sequence.windows import windows
 
 __version__ = "0.3.0"

@@ -15,7 +15,7 @@ from jaxseq._core import axes
 from jaxseq._core.concrete import host_values
 from jaxseq._core.operators import COMPARISONS, operate
 from jaxseq._core.ragged import Ragged, is_batch, unpack
-from jaxseq._ops.sequence import argmax, concatenate, cumulative, pool, variance, where
+from jaxseq._ops.sequence import argmax, concatenate, cumulative, elementwise, pool, variance
 
 
 def _dividing(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -280,7 +280,7 @@ def _where(condition: Any, *choices: Any) -> Any:
     if len(choices) != 2:
         raise TypeError(f"np.where of a Ragged needs both choices. {_hint('nonzero')}")
     _check_integers(np.where, choices)
-    return where.where(condition, *choices)
+    return elementwise.where(condition, *choices)
 
 
 def _concatenate(arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Any:

@@ -8,12 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxseq as js
 from tests.reference import migration
 from tests.selection import needs_of
+from tests.support import assert_close, assert_trees_close, normal
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -62,17 +66,19 @@ def test_the_worked_example_of_a_new_op_can_be_followed(tmp_path):
     edits = re.findall(
         r"```py\n# (\S+)\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S
     )
-    (op_file, op), (init_file, export), (record_file, record) = edits
-    (tmp_path / op_file).write_text(op)
+    *ops, (init_file, export), (record_file, record) = edits
+    for file, code in ops:
+        (tmp_path / file).write_text(code)
 
     def insert(file, marker, text):
         old = (tmp_path / file).read_text()
         assert old.count(marker) == 1
         (tmp_path / file).write_text(old.replace(marker, marker + text))
 
-    import_line, *_, name_line = export.splitlines(keepends=True)
-    insert(init_file, "from jaxseq import _pickles\n", import_line)
-    insert(init_file, "__all__ = [\n", name_line)
+    imports, names = export.split("# ... and in __all__:\n")
+    insert(init_file, "from jaxseq import _methods, _pickles\n", imports)
+    insert(init_file, "__all__ = [\n", names)
+    insert(record_file, "import jaxseq as js\n", "from tests.records.record import per_sequence\n")
     insert(record_file, "RECORDS = [\n", record)
 
     def run(*args):
@@ -85,8 +91,45 @@ def test_the_worked_example_of_a_new_op_can_be_followed(tmp_path):
     run("tests.records.pages")
     assert "| `roll(r, n)` |" in (tmp_path / "docs/api.md").read_text()
     files = ["tests/contracts", "tests/test_docstrings.py"]
-    output = run("pytest", "-q", "-k", "(roll and not tpu and not gpu) or has_one_record", *files)
-    assert int(re.search(r"(\d+) passed", output)[1]) > 25
+    selected = "((roll or weighted_sum) and not tpu and not gpu) or has_one_record"
+    output = run("pytest", "-q", "-k", selected, *files)
+    assert int(re.search(r"(\d+) passed", output)[1]) > 50
+
+
+def defined_in(page, name):
+    """A function of the manual, without running the samples around it."""
+    source = re.search(rf"^def {name}\(.*?\n\n\n", (ROOT / page).read_text(), re.S | re.M)[0]
+    names = {"jax": jax, "jnp": jnp, "js": js}
+    exec(source, names)
+    return names[name]
+
+
+def test_the_flax_adapter_passes_on_or_refuses_every_option():
+    adapter, key = defined_in("docs/attention.md", "ragged_attention"), jax.random.key(0)
+    x = js.from_lengths(normal(9, 8), [5, 4])
+    layer = nn.MultiHeadAttention(2, dropout_rate=0.5, attention_fn=adapter)
+    weights = layer.init(key, x.values, mask=x, deterministic=True)
+    kept, dropped = (
+        layer.apply(weights, x.values, mask=x, deterministic=flag, rngs={"dropout": key})
+        for flag in (True, False)
+    )
+    assert np.abs(kept - dropped).max() > 0.1
+    q = normal(9, 2, 4)
+    expected = jax.nn.dot_product_attention(*[q[5:]] * 3, is_causal=True)
+    assert_close(adapter(q, q, q, mask=x, is_causal=True)[5:], expected)
+    with pytest.raises(TypeError, match="bias"):
+        adapter(q, q, q, mask=x, bias=np.ones((9, 9)))
+    with pytest.raises(TypeError, match="module"):
+        layer.apply(weights, x.values, mask=x, deterministic=True, sow_weights=True)
+
+
+def test_parts_without_a_key_merge_to_zero():
+    merge = defined_in("docs/attention.md", "merge")
+    nothing, part = (np.zeros((1, 2)), np.full(1, -np.inf)), (normal(1, 2), normal(1))
+    assert_trees_close(merge(nothing, nothing), nothing)
+    assert_trees_close(merge(merge(nothing, nothing), part), part)
+    grads = jax.grad(lambda x: merge(merge(x, x), part)[0].sum())(nothing)
+    assert all(np.isfinite(x).all() for x in grads)
 
 
 def test_every_call_in_the_migration_tables_runs():

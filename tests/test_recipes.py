@@ -55,6 +55,13 @@ def test_moving_means_and_ranks_equal_those_of_pandas(recipes, frame):
     assert_close(recipes.rank(r).ravel(), groups.rank())
 
 
+def test_a_mean_over_time_keeps_its_digits_far_from_zero(recipes):
+    prices = np.float32(20_000 + normal(5000))
+    r, times = js.from_list([prices]), js.from_list([np.arange(5000)])
+    expected = pd.Series(np.float64(prices)).rolling(3, min_periods=1).mean()
+    np.testing.assert_allclose(recipes.time_window_mean(r, times, 3).ravel(), expected, atol=0.01)
+
+
 def test_a_batch_of_graphs_equals_each_graph_alone(recipes):
     nodes, rng = random_batch([5, 1, 0, 8], (3,)), np.random.default_rng(0)
     edges = [rng.integers(0, max(n, 1), (2 * n, 2)) for n in nodes.lengths.tolist()]
@@ -100,7 +107,7 @@ def test_shuffles_samples_and_crops_are_uniform(recipes):
 
 def test_the_chunked_loss_and_each_answers_log_probability(recipes):
     hidden, prompts = random_batch([5, 0, 9, 3], (4,), 20), np.array([2, 0, 9, 1])
-    hidden, head = hidden * 1, normal(4, 7)  # An op's result has a finite tail.
+    head = normal(4, 7)
     targets = hidden.with_values(np.arange(20) % 7)
 
     def ours(head):

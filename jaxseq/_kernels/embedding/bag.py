@@ -27,7 +27,7 @@ from jaxseq._kernels.scatter.updates import Updates
 from jaxseq._kernels.segment import extremes
 from jaxseq._kernels.segment.segment_reduce import reduce
 from jaxseq._kernels.segment.tiles import ADD
-from jaxseq._kernels.sort.unique import unique_inverse
+from jaxseq._kernels.sort.stable import unique_inverse
 
 SKIP = -1
 """Stands for every id that adds nothing: padding, the tail, one out of range.

@@ -13,7 +13,7 @@ from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.scatter.add import add_rows
 from jaxseq._kernels.scatter.gather_scatter import gather, scatter, scatter_add_unique
 from jaxseq._kernels.scatter.updates import Updates
-from jaxseq._kernels.sort.unique import unique_inverse
+from jaxseq._kernels.sort.stable import unique_inverse
 
 
 def count_rows(shard_rows: int, axis_name: Hashable) -> int:

@@ -27,7 +27,7 @@ from jaxseq._base import dtypes
 from jaxseq._base.indexing import row_count, where_rows
 from jaxseq._base.jaxprs.callables import TracedFunction
 from jaxseq._base.tracing.transforms import is_zero, jit, jvp_of_perturbed, vary_like, varying_axes
-from jaxseq._kernels.offsets import offset_math, tail, validity
+from jaxseq._kernels.offsets import offset_math, tail
 from jaxseq._kernels.recurrence import loop
 from jaxseq._kernels.scan.segment_scan import shift
 from jaxseq._kernels.scatter.gather_scatter import gather, scatter
@@ -237,5 +237,4 @@ def run(
     carry is returned instead. `recompute(carry, (x, residuals))` gives that carry for less work.
     """
     final, carries, outputs = _run(cell, recompute, *vary_like((init, xs, offsets)), reverse)
-    final = jax.tree.map(lambda x: validity.mark_unreadable(x, offsets, row_count(xs)), final)
     return final, outputs if recompute is None else carries

@@ -16,8 +16,7 @@ from jaxseq._base.indexing import from_blocks, iota, pad_rows, put_rows, to_bloc
 from jaxseq._base.tracing import platform
 from jaxseq._kernels.scatter import cpu, sparse
 from jaxseq._kernels.scatter.updates import FAN_IN, SAFE_TERMS, Updates
-from jaxseq._kernels.sort.stable import sort_by
-from jaxseq._kernels.sort.unique import unique_inverse
+from jaxseq._kernels.sort.stable import sort_by, unique_inverse
 
 
 def _safe_terms(dtype: np.dtype) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jax import Array
 
 from jaxseq._base.indexing import put_rows, row_size, take_rows
-from jaxseq._kernels.sort.unique import unique_inverse
+from jaxseq._kernels.sort.stable import unique_inverse
 
 # Sorting an index costs about as much as a pass over this many rows of the table.
 _ROWS_PER_WRITE = 16

@@ -1,8 +1,9 @@
-"""Stable sorting of integer keys. `order` makes those from any dtype."""
+"""Stable sorting of integer keys, which `order` makes from any dtype, and their distinct values."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxseq._base.indexing import iota, take_rows
+from jaxseq._base.indexing import in_range, iota, put_rows, take_rows, where_rows
 from jaxseq._base.tracing import platform
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._kernels.offsets import offset_math
@@ -27,3 +28,16 @@ def segment_argsort(keys: Array, offsets: Array) -> Array:
     """The slots that sort the `[N]` keys within each sequence."""
     operands = offset_math.segment_ids(offsets, len(keys)), keys, iota(len(keys))
     return lax.sort(operands, num_keys=3, is_stable=False)[2]
+
+
+def unique_inverse(index: Array, size: int) -> tuple[Array, Array]:
+    """`(unique, inverse)`, both `[n]`, such that `unique[inverse] == index`.
+
+    `unique` ascends, and is padded with `size`. `inverse` is -1 for an entry outside `[0, size)`.
+    """
+    keys, order = sort_with_indices(where_rows(in_range(index, size), index, size))
+    is_new = (keys != jnp.roll(keys, 1)) | (iota(len(index)) == 0)
+    rank = offset_math.cumsum(is_new.astype(jnp.int32)) - 1
+    unique = put_rows(jnp.full_like(index, size), rank, keys, ordered=True)
+    inverse = put_rows(index, order, where_rows(keys < size, rank, -1), unique=True)
+    return unique, inverse

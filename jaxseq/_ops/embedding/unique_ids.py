@@ -26,7 +26,7 @@ from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
-from jaxseq._kernels.sort.unique import unique_inverse
+from jaxseq._kernels.sort.stable import unique_inverse
 
 
 def _flat(ids: Any, tail: int) -> Array:

@@ -26,7 +26,7 @@ from jaxseq._core.roles import (
     PerSlot,
     Shared,
 )
-from jaxseq._kernels.offsets import offset_math
+from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.recurrence import derivatives
 from jaxseq._kernels.recurrence.cells import trace_cell
 from jaxseq._ops.recurrent import cells
@@ -72,7 +72,7 @@ def _direction(
     )
     recompute = trace_cell(step_from_residuals, init, (projected, residuals), offsets)[0]
     final, states = derivatives.run(cell, init, projected, offsets, reverse, recompute)
-    return final, states[0]
+    return tuple(validity.mark_unreadable(part, offsets, len(x)) for part in final), states[0]
 
 
 @op

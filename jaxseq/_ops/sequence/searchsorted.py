@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxseq._base import checks, dtypes
-from jaxseq._base.indexing import row_size, unsqueeze_to
+from jaxseq._base.indexing import row_size, take_rows, unsqueeze_to
 from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
@@ -21,8 +21,29 @@ from jaxseq._core.roles import (
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.segment.segment_reduce import count
+from jaxseq._kernels.sort import order
 from jaxseq._kernels.sort.order import order_key
-from jaxseq._kernels.sort.search import insertion_slots
+
+
+def _is_before(x: Array, queries: Array, right: bool) -> Array:
+    """`x < queries` in the order of `sort`, or `x <= queries` if `right`."""
+    if order.is_mixed(x.dtype, queries.dtype):
+        difference = order.difference(x, queries)
+        # NaN sorts last, so all of `x` is before it.
+        return (difference <= 0 if right else difference < 0) | (queries != queries)
+    dtype = dtypes.promote(x, queries)
+    x, queries = (order_key(a.astype(dtype)) for a in (x, queries))
+    return x <= queries if right else x < queries
+
+
+def _insertion_slots(x: Array, queries: Array, starts: Array, ends: Array, right: bool) -> Array:
+    """For each of `queries`, the slot where it belongs among the sorted `x[start:end]`."""
+    slots = starts
+    for stride in (2**bit for bit in reversed(range(len(x).bit_length()))):
+        # A slot advances if the last element that it would pass sorts before its query.
+        before = _is_before(take_rows(x, slots + (stride - 1)), queries, right)
+        slots = jnp.where(before & (ends - slots >= stride), slots + stride, slots)
+    return slots
 
 
 def _unsorted(x: Array, offsets: Array) -> Array:
@@ -46,7 +67,7 @@ def _insertion_positions(x: Array, offsets: Array, r: Ragged, right: bool) -> Ar
             jnp.broadcast_to(unsqueeze_to(bound, queries.ndim), queries.shape)
             for bound in (starts, ends)
         )
-        return insertion_slots(x, queries, first, end, right) - first
+        return _insertion_slots(x, queries, first, end, right) - first
 
     return offset_math.mask_tail(search(x, queries), query_offsets)
 
