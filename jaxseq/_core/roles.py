@@ -3,7 +3,7 @@
 import enum
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from jaxseq._base.jaxprs.callables import TracedFunction
@@ -61,6 +61,11 @@ class Signature(NamedTuple):
     """Those of the keywords that are more than static."""
     results: tuple[Role, ...]
     returns_tuple: bool
+    first: int | None
+    """The index of the first batch among the arguments."""
+
+    def first_batch(self, operands: Sequence[Any]) -> Any:
+        return None if self.first is None else operands[self.first]
 
 
 def _role(annotation: Any) -> Any:
@@ -93,4 +98,5 @@ def declared(kernel: Callable[..., Any]) -> Signature:
     used = {*arguments.values(), *results}
     if used & {Role.SLOTS, Role.SEQUENCES, Role.RESIZED} and Role.BATCH not in used:
         raise TypeError(f"{kernel.__name__} has slots or sequences, but no Ragged argument.")
-    return Signature(arguments, options, results, returns_tuple)
+    first = list(arguments.values()).index(Role.BATCH) if Role.BATCH in used else None
+    return Signature(arguments, options, results, returns_tuple, first)

@@ -243,7 +243,7 @@ def test_a_call_that_padding_would_make_costly_runs_at_its_own_size(fn, row):
 
 def test_nothing_is_padded_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(bucketing.Padder, "rows", None)
+    monkeypatch.setattr(bucketing._Padder, "rows", None)
     assert_as_jitted(lambda r: r + 1, sample(3, 9))
 
 

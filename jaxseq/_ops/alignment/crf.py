@@ -30,11 +30,7 @@ from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, repack
 from jaxseq._core.results import Decoded
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, PerSlot, Shared
 from jaxseq._kernels.alignment import log_space
 from jaxseq._kernels.alignment.transitions import expectation
 from jaxseq._kernels.offsets import offset_math

@@ -25,10 +25,7 @@ from jaxseq._base.tracing.transforms import custom_jvp, with_auto_sharding
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import Decoded
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-)
+from jaxseq._core.roles import PerSequence, PerSlot
 from jaxseq._kernels.alignment import log_space
 from jaxseq._kernels.alignment.log_space import LOG_ZERO
 from jaxseq._kernels.offsets import offset_math

@@ -26,10 +26,7 @@ from jaxseq._base.tracing.transforms import with_auto_sharding
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, nest
 from jaxseq._core.results import Decoded
-from jaxseq._core.roles import (
-    PerSequence,
-    Resized,
-)
+from jaxseq._core.roles import PerSequence, Resized
 from jaxseq._kernels.alignment import log_space
 from jaxseq._kernels.alignment.log_space import LOG_ZERO
 from jaxseq._kernels.barrier import materialize

@@ -12,9 +12,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import is_empty
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, repack
-from jaxseq._core.roles import (
-    PerSequence,
-)
+from jaxseq._core.roles import PerSequence
 from jaxseq._kernels.alignment.edit_distance import distances
 from jaxseq._kernels.rearrange.ranges import readable
 

@@ -23,16 +23,8 @@ from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
-from jaxseq._core.ragged import (
-    Ragged,
-    repack,
-    unpack_together,
-)
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.ragged import Ragged, repack, unpack_together
+from jaxseq._core.roles import PerSequence, PerSlot, Shared
 from jaxseq._kernels.blockwise.attention import attend
 from jaxseq._kernels.blockwise.tiles import Window
 from jaxseq._kernels.offsets import offset_math, validity

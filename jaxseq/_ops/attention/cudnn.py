@@ -20,11 +20,7 @@ from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import from_blocks, in_range, iota, put_rows
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, PerSlot, Shared
 from jaxseq._kernels.blockwise.tiles import Window
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather

@@ -12,9 +12,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
 from jaxseq._core.results import TopK
-from jaxseq._core.roles import (
-    PerSlot,
-)
+from jaxseq._core.roles import PerSlot
 from jaxseq._kernels.blockwise.knn import nearest
 
 

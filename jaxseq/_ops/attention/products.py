@@ -12,13 +12,8 @@ from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import with_auto_sharding
 from jaxseq._core import unpacking
 from jaxseq._core.op import op
-from jaxseq._core.ragged import (
-    Ragged,
-)
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-)
+from jaxseq._core.ragged import Ragged
+from jaxseq._core.roles import PerSequence, PerSlot
 from jaxseq._kernels.blockwise.products import product
 
 

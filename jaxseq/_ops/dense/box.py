@@ -10,9 +10,7 @@ from jax import Array
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._core.op import op
-from jaxseq._core.roles import (
-    Shared,
-)
+from jaxseq._core.roles import Shared
 from jaxseq._kernels.strided import box
 from jaxseq._kernels.strided.box import Shape
 

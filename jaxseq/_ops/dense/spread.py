@@ -19,18 +19,8 @@ from jaxseq._base.tracing.transforms import check_replicated
 from jaxseq._core import local_indices, unpacking
 from jaxseq._core.concrete import host_values, is_empty
 from jaxseq._core.op import op
-from jaxseq._core.ragged import (
-    Ragged,
-    V,
-    repack,
-    unpack,
-    unpack_together,
-)
-from jaxseq._core.roles import (
-    PerSlot,
-    Resized,
-    Shared,
-)
+from jaxseq._core.ragged import Ragged, V, repack, unpack, unpack_together
+from jaxseq._core.roles import PerSlot, Resized, Shared
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._kernels.offsets import offset_math, validity

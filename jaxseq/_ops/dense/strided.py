@@ -13,9 +13,7 @@ from jax import Array
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._core.op import op
-from jaxseq._core.roles import (
-    Shared,
-)
+from jaxseq._core.roles import Shared
 from jaxseq._kernels.strided import views
 from jaxseq._kernels.strided.layout import Layout
 

@@ -10,17 +10,8 @@ from jaxseq._base.indexing import batched_like, in_range, row_size, where_rows
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_values
 from jaxseq._core.op import op
-from jaxseq._core.ragged import (
-    Ragged,
-    V,
-    repack,
-    unpack_together,
-)
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.ragged import Ragged, V, repack, unpack_together
+from jaxseq._core.roles import PerSequence, PerSlot, Shared
 from jaxseq._kernels.embedding import bag
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.segment.segment_reduce import count, normalize

@@ -18,10 +18,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_values
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, is_batch, nest, unpack
-from jaxseq._core.roles import (
-    Rows,
-    Shared,
-)
+from jaxseq._core.roles import Rows, Shared
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._kernels.offsets import offset_math

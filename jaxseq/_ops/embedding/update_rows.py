@@ -16,9 +16,7 @@ from jaxseq._base.indexing import pad_rows
 from jaxseq._base.jaxprs import callables
 from jaxseq._base.tracing.transforms import PyTree, Tree, check_replicated, jit
 from jaxseq._core.op import op
-from jaxseq._core.roles import (
-    Shared,
-)
+from jaxseq._core.roles import Shared
 from jaxseq._kernels.embedding import table_rows
 from jaxseq._ops.embedding import sparse_optimizers
 

@@ -25,9 +25,7 @@ from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.tracing.transforms import custom_jvp, jvp_of_perturbed
 from jaxseq._core.op import op
-from jaxseq._core.roles import (
-    Shared,
-)
+from jaxseq._core.roles import Shared
 from jaxseq._ops.recurrent.params import CellParams, GRUParams, LSTMParams, as_params
 
 State = tuple[Array, ...]

@@ -14,18 +14,11 @@ from jax import Array, lax
 from jaxseq._base import checks, coerce
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import batched_like, from_blocks, iota, where_rows
-from jaxseq._base.tracing.transforms import (
-    custom_jvp,
-    jvp_of_perturbed,
-    vary_like,
-)
+from jaxseq._base.tracing.transforms import custom_jvp, jvp_of_perturbed, vary_like
 from jaxseq._core import unpacking
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
-from jaxseq._core.roles import (
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.roles import PerSlot, Shared
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.recurrence import derivatives
 from jaxseq._kernels.recurrence.cells import trace_cell

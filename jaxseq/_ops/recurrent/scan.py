@@ -15,11 +15,7 @@ from jaxseq._base.tracing.transforms import PyTree, Tree
 from jaxseq._core import unpacking
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, offsets_only
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, PerSlot, Shared
 from jaxseq._kernels.recurrence import derivatives
 from jaxseq._kernels.recurrence.cells import trace_cell
 from jaxseq._kernels.recurrence.loop import Cell

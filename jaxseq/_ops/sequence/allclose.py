@@ -12,10 +12,7 @@ from jaxseq._base import coerce, dtypes
 from jaxseq._base.indexing import any_true, reduce_pairwise, where_rows
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._core.roles import (
-    Rows,
-    Shared,
-)
+from jaxseq._core.roles import Rows, Shared
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.sort import order

@@ -13,9 +13,7 @@ from jaxseq._core import axes
 from jaxseq._core.axes import INNERMOST, Default
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
-from jaxseq._core.roles import (
-    PerSequence,
-)
+from jaxseq._core.roles import PerSequence
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets.offset_math import fill_empty

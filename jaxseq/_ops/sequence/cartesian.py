@@ -16,10 +16,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, unpack
-from jaxseq._core.roles import (
-    Resized,
-    Size,
-)
+from jaxseq._core.roles import Resized, Size
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather

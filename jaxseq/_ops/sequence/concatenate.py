@@ -18,12 +18,7 @@ from jaxseq._core import slotwise, unpacking
 from jaxseq._core.concrete import slots_in_use
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, nest, offsets_only, repack, sizes_of, unpack
-from jaxseq._core.roles import (
-    Count,
-    Resized,
-    Rows,
-    Size,
-)
+from jaxseq._core.roles import Count, Resized, Rows, Size
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.rearrange import ranges
 

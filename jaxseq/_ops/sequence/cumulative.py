@@ -17,10 +17,7 @@ from jaxseq._core import axes, unpacking
 from jaxseq._core.axes import INNERMOST, Default
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, offsets_only, unpack
-from jaxseq._core.roles import (
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.roles import PerSlot, Shared
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, tail
 from jaxseq._kernels.scan import segment_scan

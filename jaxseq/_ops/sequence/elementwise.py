@@ -5,29 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, overload
 
-from jax import Array
-
-from typing import Any, overload
 import jax.numpy as jnp
 import numpy as np
-from typing import Any
 from jax import Array
+
 from jaxseq._base import coerce
 from jaxseq._base.coerce import Values
-from jaxseq._core import unpacking
-from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, V, offsets_only, unpack
-from jaxseq._core.roles import (
-from jaxseq._kernels.segment import segment_reduce
-from jaxseq._base.coerce import Values
-from jaxseq._core import operators, slotwise
-from jaxseq._core.ragged import (
 from jaxseq._base.tracing.transforms import PyTree
-from jaxseq._core import slotwise
-from jaxseq._core.ragged import (
-    Ragged,
-    V,
-)
+from jaxseq._core import operators, slotwise, unpacking
+from jaxseq._core.op import op
+from jaxseq._core.ragged import Ragged, V, offsets_only, unpack, unpack_together
+from jaxseq._core.roles import PerSequence, PerSlot
+from jaxseq._kernels.segment import segment_reduce
 
 _OfArrays = (
     Callable[[Array], Array]
@@ -61,10 +50,7 @@ def map(fn: Callable[..., PyTree], *rs: Ragged[Any]) -> PyTree:
     if not rs:
         raise TypeError("map needs at least one Ragged after fn, got none.")
     return slotwise.apply(fn, {f"rs[{i}]": r for i, r in enumerate(rs)})
-    Ragged,
-    V,
-    unpack_together,
-)
+
 
 _Operand = Values | Ragged[Any]
 

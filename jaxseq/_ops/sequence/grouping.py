@@ -19,11 +19,7 @@ from jaxseq._base.tracing.transforms import PyTree, jit
 from jaxseq._core import unpacking
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, as_values, is_batch, nest, sizes_of
-from jaxseq._core.roles import (
-    Indices,
-    Rows,
-    Size,
-)
+from jaxseq._core.roles import Indices, Rows, Size
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.rearrange import ranges

@@ -16,10 +16,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, nest, repack, sizes_of, unpack
-from jaxseq._core.roles import (
-    Rows,
-    Size,
-)
+from jaxseq._core.roles import Rows, Size
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.rearrange import ranges

@@ -20,13 +20,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged
-from jaxseq._core.roles import (
-    Count,
-    Padded,
-    Rows,
-    Shared,
-    Size,
-)
+from jaxseq._core.roles import Count, Padded, Rows, Shared, Size
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.rearrange import ranges

@@ -15,10 +15,7 @@ from jaxseq._core import axes, unpacking
 from jaxseq._core.axes import INNERMOST, Axes, Default
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, unpack
-from jaxseq._core.roles import (
-    PerSequence,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, Shared
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import fill_empty
 from jaxseq._kernels.scan.segment_scan import segment_product

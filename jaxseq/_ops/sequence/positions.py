@@ -15,18 +15,8 @@ from jaxseq._base.indexing import from_blocks, in_range, unsqueeze_to, where_row
 from jaxseq._core import local_indices, unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.op import op
-from jaxseq._core.ragged import (
-    Ragged,
-    V,
-    repack,
-    unpack,
-    unpack_together,
-)
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Shared,
-)
+from jaxseq._core.ragged import Ragged, V, repack, unpack, unpack_together
+from jaxseq._core.roles import PerSequence, PerSlot, Shared
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges

@@ -17,12 +17,7 @@ from jaxseq._core import subscripts, unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, repack, unpack
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Resized,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, PerSlot, Resized, Shared
 from jaxseq._kernels.convolution import sliding_window
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels

@@ -16,10 +16,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, slots_in_use
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, nest, sizes_of, unpack
-from jaxseq._core.roles import (
-    Rows,
-    Size,
-)
+from jaxseq._core.roles import Rows, Size
 from jaxseq._kernels.offsets import offset_math, validity
 
 _Sizes = int | Sequence[int | None] | None

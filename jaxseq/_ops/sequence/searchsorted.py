@@ -13,11 +13,8 @@ from jaxseq._core import levels as level_checks
 from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths, host_values
 from jaxseq._core.op import op
-from jaxseq._core.ragged import Ragged, V, unpack
-from jaxseq._core.roles import (
-    PerSlot,
-    Resized,
-)
+from jaxseq._core.ragged import Ragged, V, nest, unpack
+from jaxseq._core.roles import PerSlot, Shared
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.segment.segment_reduce import count
@@ -46,15 +43,20 @@ def _insertion_slots(x: Array, queries: Array, starts: Array, ends: Array, right
     return slots
 
 
-def _unsorted(x: Array, offsets: Array) -> Array:
-    """`[B]`: which sequences descend somewhere."""
+@op
+def _invalidate_unsorted(r: Ragged, offsets: Shared[Array], *, capacity: int) -> Shared[Array]:
+    """The `offsets` of the queries, made invalid from the first sequence of `r` that descends."""
+    x = materialize(r.values)
     keys = order_key(x).reshape(len(x), row_size(x))
     decreases = (keys < jnp.roll(keys, 1, 0)).astype(np.float32).sum(1) > 0
-    return count(decreases & (offset_math.start_flags(offsets, len(x), False) == 0), offsets) > 0
+    is_inside = offset_math.start_flags(r.offsets, len(x), False) == 0
+    return validity.invalidate(offsets, capacity, count(decreases & is_inside, r.offsets) > 0)
 
 
-def _insertion_positions(x: Array, offsets: Array, r: Ragged, right: bool) -> Array:
-    queries, query_offsets = materialize(r.values), r.offsets
+@op(cost=8)
+def _searchsorted(batch: Ragged, r: Ragged, *, right: bool) -> PerSlot[Array]:
+    x, offsets = materialize(r.values), r.offsets
+    queries, query_offsets = materialize(batch.values), batch.offsets
     starts, ends = (
         offset_math.expand(bound, query_offsets, len(queries))
         for bound in (offsets[:-1], offsets[1:])
@@ -70,18 +72,6 @@ def _insertion_positions(x: Array, offsets: Array, r: Ragged, right: bool) -> Ar
         return _insertion_slots(x, queries, first, end, right) - first
 
     return offset_math.mask_tail(search(x, queries), query_offsets)
-
-
-@op(cost=8)
-def _searchsorted(x: Ragged, r: Ragged, *, right: bool) -> PerSlot[Array]:
-    return _insertion_positions(materialize(r.values), r.offsets, x, right)
-
-
-@op
-def _search_and_check(x: Ragged, r: Ragged, *, right: bool) -> Resized[Ragged]:
-    values = materialize(r.values)
-    offsets = validity.invalidate(x.offsets, x.capacity, _unsorted(values, r.offsets))
-    return Ragged.unchecked(_insertion_positions(values, r.offsets, x, right), offsets)
 
 
 def _check_sorted(host: np.ndarray, lengths: np.ndarray) -> None:
@@ -121,6 +111,8 @@ def searchsorted(r: Ragged[V], x: Ragged[V], *, side: str = "left") -> Ragged[V]
         )
     host, lengths = host_values(values, levels), host_lengths(levels)
     if host is None or lengths is None:
-        return _search_and_check(x, r, right=right)
-    _check_sorted(host, lengths)
+        offsets = _invalidate_unsorted(r, own_levels[-1], capacity=len(queries))
+        x = nest(queries, (*own_levels[:-1], offsets))
+    else:
+        _check_sorted(host, lengths)
     return _searchsorted(x, r, right=right)

@@ -7,9 +7,7 @@ from jax import Array
 from jaxseq._base.indexing import vmap_features
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
-from jaxseq._core.roles import (
-    PerSlot,
-)
+from jaxseq._core.roles import PerSlot
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math

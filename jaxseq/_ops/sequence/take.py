@@ -17,12 +17,7 @@ from jaxseq._core import unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, nest, unpack
-from jaxseq._core.roles import (
-    Indices,
-    PerSequence,
-    Rows,
-    Size,
-)
+from jaxseq._core.roles import Indices, PerSequence, Rows, Size
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges

@@ -14,12 +14,7 @@ from jaxseq._core import axes
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._core.results import TopK
-from jaxseq._core.roles import (
-    PerSequence,
-    PerSlot,
-    Resized,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, PerSlot, Resized, Shared
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import Levels, fill_empty, slots_to_positions

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jaxseq._base.indexing import pad_rows, take_rows, where_rows
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
-from jaxseq._core.roles import (
-    Resized,
-)
+from jaxseq._core.roles import Resized
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math

@@ -14,10 +14,7 @@ from jaxseq._core import axes
 from jaxseq._core.axes import INNERMOST, Axes, Default
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V
-from jaxseq._core.roles import (
-    PerSequence,
-    Shared,
-)
+from jaxseq._core.roles import PerSequence, Shared
 from jaxseq._core.unpacking import unpack_real
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.offsets import offset_math
