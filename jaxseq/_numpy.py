@@ -31,7 +31,7 @@ def _dividing(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _DIVISIONS = np.floor_divide, np.divmod, np.mod, np.fmod
-_UFUNCS = {
+_UFUNCS: dict[Any, Any] = {
     **{fn: _dividing(getattr(jnp, fn.__name__)) for fn in _DIVISIONS},
     # These go through the operators, which compare integers with floats exactly.
     np.equal: operator.eq,

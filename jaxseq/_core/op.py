@@ -68,8 +68,9 @@ class Op:
 
             return unpacking.each_batch(on_leaf, args[0], next(iter(self.signature.arguments)))
         operands = checked(self.signature.arguments, args)
-        with jax.disable_jit(False):  # An op is compiled even then, as a primitive is.
-            results = self._padded and self._padded(operands, options)
+        # These are for debugging the user's code. To them an op is a primitive, and stays cached.
+        with jax.disable_jit(False), jax.check_tracer_leaks(False):
+            results = self._padded(operands, options) if self._padded else None
             if results is None:
                 results = self._exact(coerce.explicitly_moved(operands), tuple(options.items()))
         for i, role in enumerate(self.signature.results):

@@ -6,6 +6,7 @@ It never calls `lax.conv`, whose FFT or Winograd transforms on a GPU may spread 
 sequences.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -47,9 +48,9 @@ def _unrolled(
         _MAX_UNROLLED if patches.is_depthwise(kernel) else _TAPS_PER_PRODUCT * window.stride
     )
     for j in range(0, len(kernel), taps_per_product):
-        x, total = jax.checkpoint(add_taps, static_argnums=3)(
-            x, total, kernel[j : j + taps_per_product], j
-        )
+        # With `static_argnums`, JAX's cache would keep the tracers that `add_taps` closes over.
+        step = jax.checkpoint(functools.partial(add_taps, first=j))
+        x, total = step(x, total, kernel[j : j + taps_per_product])
     return total
 
 
