@@ -34,6 +34,13 @@ def _per_sequence_result(y: Array, first: Ragged[Any]) -> Any:
     return nest(validity.mark_unreadable(y, inner, capacity), outer)
 
 
+def _raise_if_out_of_memory(results: Any) -> None:
+    """On a CPU a failed allocation shows only later, and then `np.asarray` aborts Python."""
+    for y in jax.tree.leaves(results):
+        if y.size >= 2**24 and coerce.is_on_host(y):
+            y.block_until_ready()
+
+
 class Op:
     """A compiled kernel, which takes what users pass. See `op`."""
 
@@ -73,6 +80,7 @@ class Op:
             results = self._padded(operands, options) if self._padded else None
             if results is None:
                 results = self._exact(coerce.explicitly_moved(operands), tuple(options.items()))
+                _raise_if_out_of_memory(results)
         for i, role in enumerate(self.signature.results):
             if role is Role.SLOTS:  # Outside jit, so that concrete offsets stay concrete.
                 results[i] = nest_each(results[i], self.signature.first_batch(operands).levels)

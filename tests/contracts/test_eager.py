@@ -241,6 +241,11 @@ def test_a_call_that_padding_would_make_costly_runs_at_its_own_size(fn, row):
     assert len(seen) == 1
 
 
+def test_too_large_a_result_raises():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
+        js.to_padded(js.from_list([np.ones((1, 2**17), np.float32)]), 2**30)
+
+
 def test_nothing_is_padded_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(bucketing._Padder, "rows", None)
