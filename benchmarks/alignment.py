@@ -9,11 +9,11 @@ import torch
 import jaxseq as js
 from benchmarks.baselines import obvious_padded, padded_crf
 from benchmarks.measure import compiled
-from benchmarks.workload import SHAPES, Case, Data, normal, tensor, workload
+from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
 
 
 def ctc(shape, proportional):
-    data, rng = Data(shape, 32, 32 * 300, 32), np.random.default_rng(0)
+    data, rng = Data(shape, 32, 300, 32), np.random.default_rng(0)
     counts = data.lengths // 5 if proportional else np.minimum(data.lengths // 2, 60)
     labels = js.from_lengths(rng.integers(1, 32, counts.sum()), counts)
     x, targets, most = tensor(data.values, True), tensor(labels.values).long(), int(counts.max())
@@ -51,9 +51,10 @@ def training(losses):
 
 @workload("CRF gradient B=256 mean 25 V=17", must=1.0, shapes=SHAPES[:2])
 def crf(shape):
-    data = Data(shape, 256, 256 * 25, 17)
-    tags = data.r.with_values(np.random.default_rng(0).integers(0, 17, len(data.values)))
-    args = data.r, tags, jnp.asarray(normal(17, 17))
+    fn, (batch, mean, count) = listed("crf_log_likelihood")
+    data = Data(shape, batch, mean, count)
+    tags = data.r.with_values(np.random.default_rng(0).integers(0, count, len(data.values)))
+    args = data.r, tags, jnp.asarray(normal(count, count))
 
     def padded(r, tags, moves):
         return padded_crf(
@@ -62,7 +63,7 @@ def crf(shape):
 
     plain = training(padded), *args
     peers = {"a padded scan": compiled(*plain)[0]}
-    return Case(args, training(js.crf_log_likelihood), None, peers, plain_program=plain)
+    return Case(args, training(fn), None, peers, plain_program=plain)
 
 
 for name, proportional in [("up to 60 labels", False), ("a label for 5 frames", True)]:

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import jaxseq as js
 from benchmarks.baselines import obvious_ids, obvious_padded, padded_attention, unpadded
-from benchmarks.workload import SHAPES, Case, Data, normal, tensor, workload
+from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
 
 SIGMA = 0.8
 MAX_SCORES = 6e8  # A padded batch with more does not fit in memory with its gradient.
@@ -57,8 +57,10 @@ def bucketed(data, arrays, run):
     return call
 
 
-def attention(shape, batch, mean, heads, size, causal, gradient, dtype="float32"):
-    data = Data(shape, batch, batch * mean, heads, size, sigma=SIGMA)
+def attention(shape, kind, gradient, dtype="float32"):
+    fn, (batch, mean, heads, size) = listed(f"attention, {kind}")
+    causal = "causal" in kind
+    data = Data(shape, batch, mean, heads, size, sigma=SIGMA)
     arrays = [jnp.asarray(normal(*data.values.shape, seed=i), dtype) for i in range(4)]
     *qkv, cotangent = arrays
     t_qkv, t_cotangent = [tensor(x).requires_grad_(gradient) for x in qkv], tensor(cotangent)
@@ -71,7 +73,7 @@ def attention(shape, batch, mean, heads, size, causal, gradient, dtype="float32"
         return torch.autograd.grad(out, t_qkv, t_cotangent) if gradient else out
 
     def ours(qkv, r):
-        return js.attention(*map(r.with_values, qkv), causal=causal).values
+        return fn(*map(r.with_values, qkv)).values
 
     def obvious(qkv, r):
         if shape == "equal":
@@ -95,16 +97,16 @@ def attention(shape, batch, mean, heads, size, causal, gradient, dtype="float32"
     )
 
 
-for kind, batch, mean, heads, size, musts in [
-    ("sentences", 230, 30, 12, 32, (1.3, 1.1)),
-    ("passages", 56, 140, 12, 64, (1.3, 1.3)),
-    ("causal", 14, 480, 8, 64, (1.1, 1.0)),
-    ("long", 3, 1500, 8, 64, (1.1, 1.0)),
+for kind, musts in [
+    ("sentences", (1.3, 1.1)),
+    ("passages", (1.3, 1.3)),
+    ("causal documents", (1.1, 1.0)),
+    ("long", (1.1, 1.0)),
 ]:
+    sizes = "B={} mean {} {}x{}".format(*listed(f"attention, {kind}")[1])
     for gradient, must in zip([False, True], musts, strict=True):
-        name = f"attention{' gradient' * gradient}, {kind} B={batch} mean {mean} {heads}x{size}"
-        sizes = {"batch": batch, "mean": mean, "heads": heads, "size": size}
-        options = {"causal": kind == "causal", "gradient": gradient, **sizes}
+        name = f"attention{' gradient' * gradient}, {kind.split()[0]} {sizes}"
+        options = {"kind": kind, "gradient": gradient}
         shapes = SHAPES[:1] if kind == "long" else (*SHAPES, "equal")
         workload(name, must=must, shapes=shapes, **options)(attention)
         if kind == "passages":
@@ -114,9 +116,10 @@ for kind, batch, mean, heads, size, musts in [
 @workload(
     "attention gradient, a bias by time, causal B=14 mean 480 8x64", must=1.6, shapes=SHAPES[:1]
 )
-def bias_by_time(shape, batch=14, mean=480, heads=8, size=64):
+def bias_by_time(shape):
     """The weights are zero, so that the results agree."""
-    data = Data(shape, batch, batch * mean, heads, size, sigma=SIGMA)
+    fn, (batch, mean, heads, size) = listed("attention, causal documents")
+    data = Data(shape, batch, mean, heads, size, sigma=SIGMA)
     *qkv, cotangent = (jnp.asarray(normal(*data.values.shape, seed=i)) for i in range(4))
     times = data.r.with_values(np.abs(normal(batch * mean)).cumsum())
 
@@ -125,10 +128,10 @@ def bias_by_time(shape, batch=14, mean=480, heads=8, size=64):
             return score + inputs[3][head] * jnp.log1p(abs(query_time - key_time))
 
         options = {"score_mod": score_mod, "q_data": times, "k_data": times}
-        return js.attention(*map(times.with_values, inputs[:3]), causal=True, **options).values
+        return fn(*map(times.with_values, inputs[:3]), **options).values
 
     def plain(inputs, r):
-        return js.attention(*map(r.with_values, inputs[:3]), causal=True).values
+        return fn(*map(r.with_values, inputs[:3])).values
 
     args = [*qkv, jnp.zeros(heads)], cotangent, times
     peers = {"itself without the bias": functools.partial(jax.jit(with_gradient(plain)), *args)}
@@ -194,7 +197,7 @@ def decoding(share, dtype="float32", batch=16, room=2048, heads=8, size=64):
 @workload("compiling 8 layers", must=3, shapes=SHAPES[:1], gradient=False)
 def compiling(shape, gradient, layers=8, heads=4, size=32):
     """Times tracing, compiling and one call, from empty caches."""
-    data = Data(shape, 8, 512, heads * size, sigma=SIGMA)
+    data = Data(shape, 8, 64, heads * size, sigma=SIGMA)
     weights = list(jnp.asarray(normal(layers, heads * size, 3, heads, size) / 16))
 
     def ours(q, k, v, r):

@@ -7,14 +7,15 @@ import torch
 
 import jaxseq as js
 from benchmarks.baselines import obvious_ids, obvious_padded
-from benchmarks.workload import DEVICE, SHAPES, Case, Data, normal, tensor, workload
+from benchmarks.workload import DEVICE, SHAPES, Case, Data, listed, normal, tensor, workload
 
 
 @workload("reverse [262k, 16]")
 def reverse(shape):
-    data = Data(shape, 4096, 2**18, 16)
+    fn, size = listed("reverse")
+    data = Data(shape, *size)
     mirror = data.offsets[:-1] + data.offsets[1:] - 1
-    t_mirror = tensor(mirror)
+    t_mirror, total = tensor(mirror), len(data.values)
 
     def obvious(r):
         return r.values[
@@ -23,14 +24,14 @@ def reverse(shape):
 
     def in_torch():
         return data.t_values.index_select(
-            0, t_mirror[data.t_ids()] - torch.arange(2**18, device=DEVICE)
+            0, t_mirror[data.t_ids()] - torch.arange(total, device=DEVICE)
         )
 
     peers = {
         "torch index_select": in_torch,
-        "np.take": lambda: data.values.take(mirror.repeat(data.lengths) - np.arange(2**18), 0),
+        "np.take": lambda: data.values.take(mirror.repeat(data.lengths) - np.arange(total), 0),
     }
-    ours = lambda r: js.reverse(r).values  # noqa: E731
+    ours = lambda r: fn(r).values  # noqa: E731
     return Case((data.r,), ours, obvious, peers, 2 * data.values.nbytes, tolerance=0)
 
 
@@ -39,7 +40,7 @@ def reverse(shape):
 @workload("to_padded [65k, 16]", shapes=SHAPES[:2])
 def to_padded(shape, fill=0.0, read=False):
     """NumPy's zeros cost nothing until they are touched, which the other two cases do."""
-    data = Data(shape, 1024, 2**16, 16)
+    data = Data(shape, 1024, 64, 16)
     nested = torch.nested.nested_tensor_from_jagged(data.t_values, data.t_offsets)
     size = (1024, data.longest, 16)
     total = jax.jit(jnp.sum)  # A program of its own, so that the padded array is really stored.

@@ -7,10 +7,12 @@ import torch
 
 import jaxseq as js
 from benchmarks.baselines import obvious_padded, obvious_sort
-from benchmarks.workload import DEVICE, Case, Data, normal, tensor, workload
+from benchmarks.workload import DEVICE, Case, Data, listed, normal, tensor, workload
 
 
-def dense_top_k(rows, size, k, dtype):
+def dense_top_k(kind, dtype):
+    fn, (rows, size) = listed(f"top_k, {kind}")
+    k = fn.keywords["k"]
     if dtype == "int32":
         x = np.random.default_rng(1).integers(-(2**31), 2**31, (rows, size), np.int32)
     else:
@@ -27,25 +29,25 @@ def dense_top_k(rows, size, k, dtype):
         return values.astype(dtype), indices
 
     peers = {"torch.topk": lambda: torch.topk(t, k).values, "np.argpartition": in_numpy}
-    return Case((jnp.asarray(x),), lambda x: js.top_k(x, k), obvious, peers, x.nbytes, tolerance=0)
+    return Case((jnp.asarray(x),), fn, obvious, peers, x.nbytes, tolerance=0)
 
 
-for label, rows, size, k, must in [
-    ("[64, 50k]", 64, 50_000, 50, 1.0),
-    ("[70000, 5]", 70_000, 5, 3, 0.6),
-    ("[32, 128k]", 32, 128_000, 1024, 1.0),
+for name, kind, must in [
+    ("top-50 [64, 50k]", "dense", 1.0),
+    ("top-3 [70000, 5]", "short rows", 0.6),
+    ("top-1024 [32, 128k]", "large k", 1.0),
 ]:
     for dtype in ["float32", "float16", "int32"]:
-        options = {"rows": rows, "size": size, "k": k, "dtype": dtype}
-        workload(f"top-{k} {label} {dtype}", must=must, shapes=None, **options)(dense_top_k)
+        workload(f"{name} {dtype}", must=must, shapes=None, kind=kind, dtype=dtype)(dense_top_k)
 
 
 @workload("ragged top-10, 1M scalars", must=0.5)
-def ragged_top_k(shape, k=10):
-    data = Data(shape, 4096, 2**20)
+def ragged_top_k(shape):
+    fn, size = listed("top_k, ragged")
+    data, k = Data(shape, *size), fn.keywords["k"]
 
     def ours(r):
-        values, indices = js.top_k(r, k)
+        values, indices = fn(r)
         return js.to_padded(values, k, fill=-np.inf), indices
 
     def obvious(r):
@@ -54,13 +56,13 @@ def ragged_top_k(shape, k=10):
         return obvious_padded(r.with_values(obvious_sort(r, -1)), k, -np.inf)[0]
 
     def in_torch():
-        padded = torch.full((4096, data.longest), -np.inf, device=DEVICE)
+        padded = torch.full((size[0], data.longest), -np.inf, device=DEVICE)
         ids = data.t_ids()
         padded[ids, torch.arange(len(ids), device=DEVICE) - data.t_offsets[ids]] = data.t_values
         return torch.topk(padded, k).values
 
     def in_numpy():
-        result = np.full((4096, k), -np.inf, np.float32)
+        result = np.full((size[0], k), -np.inf, np.float32)
         for row, x in zip(result, data.pieces(), strict=True):
             chosen = x[x.argpartition(-k)[-k:]] if len(x) > k else x
             row[: len(chosen)] = chosen[chosen.argsort()[::-1]]
@@ -74,7 +76,8 @@ def ragged_top_k(shape, k=10):
 
 @workload("sort, 1M scalars", must=1.5)
 def sort(shape):
-    data = Data(shape, 4096, 2**20)
+    fn, size = listed("sort")
+    data = Data(shape, *size)
 
     def in_torch():
         values, order = data.t_values.sort()
@@ -84,5 +87,5 @@ def sort(shape):
         "np.sort loop": lambda: np.concatenate(list(map(np.sort, data.pieces()))),
         "torch two sorts": in_torch,
     }
-    ours = lambda r: js.sort(r).values  # noqa: E731
+    ours = lambda r: fn(r).values  # noqa: E731
     return Case((data.r,), ours, obvious_sort, peers, 2 * data.values.nbytes, tolerance=0)

@@ -10,14 +10,15 @@ import torch
 import jaxseq as js
 from benchmarks.attention import SIGMA
 from benchmarks.baselines import obvious_padded, unpadded
-from benchmarks.workload import SHAPES, Case, Data, normal, tensor, workload
+from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
 
 
-@workload("knn k=16 B=32 mean 1000 D=3", must=1.2, size=3)
-@workload("knn k=16 B=32 mean 1000 D=64", must=1.2, size=64, shapes=SHAPES[:1])
-def knn(shape, size, k=16):
-    data = Data(shape, 32, 32_000, size, sigma=SIGMA)
-    lengths = data.lengths.tolist()
+@workload("knn k=16 B=32 mean 1000 D=3", must=1.2, key="knn")
+@workload("knn k=16 B=32 mean 1000 D=64", must=1.2, key="knn, wide", shapes=SHAPES[:1])
+def knn(shape, key):
+    fn, (batch, mean, size) = listed(key)
+    data = Data(shape, batch, mean, size, sigma=SIGMA)
+    k, lengths = fn.keywords["k"], data.lengths.tolist()
 
     def in_torch():
         found = [
@@ -27,7 +28,7 @@ def knn(shape, size, k=16):
         return torch.cat([values[:, -1] for values, _ in found]) ** 2
 
     def ours(r):
-        values, indices = js.knn(r, r, k)
+        values, indices = fn(r)
         last = jnp.where(indices.values >= 0, values.values, 0).max(1)
         return last, values, indices
 
@@ -37,7 +38,7 @@ def knn(shape, size, k=16):
 
 @workload("knn k=16 B=8 mean 1000 D=256, ten clusters", must=2, shapes=SHAPES[:1])
 def knn_in_clusters(shape, size=256):
-    r = Data(shape, 8, 8000, size, sigma=SIGMA).r
+    r = Data(shape, 8, 1000, size, sigma=SIGMA).r
     clustered = r.with_values(r.values + 30 * normal(10, size, seed=2)[np.arange(8000) % 10])
 
     def search(r):
@@ -51,9 +52,10 @@ def knn_in_clusters(shape, size=256):
 
 @workload("gram B=64 mean 256 D=F=256", must=1.2, outer=True)
 @workload("matmul B=64 mean 256 D=F=256", must=1.2, outer=False)
-def products(shape, outer, batch=64, mean=256, size=256):
-    data = Data(shape, batch, batch * mean, size, sigma=SIGMA)
-    other = normal(batch * mean, size, seed=2) if outer else normal(batch, size, size, seed=2)
+def products(shape, outer):
+    fn, (batch, mean, size, *outputs) = listed("gram" if outer else "matmul")
+    data = Data(shape, batch, mean, size, sigma=SIGMA)
+    other = normal(batch * mean, size, seed=2) if outer else normal(batch, size, *outputs, seed=2)
     t_other, lengths = tensor(other), data.lengths.tolist()
 
     def in_torch():
@@ -64,7 +66,7 @@ def products(shape, outer, batch=64, mean=256, size=256):
         return torch.cat([x @ w for x, w in zip(pieces, t_other, strict=True)])
 
     def ours(r, other):
-        return js.gram(r, r.with_values(other)) if outer else js.matmul(r, other).values
+        return fn(r, r.with_values(other)) if outer else fn(r, other).values
 
     def obvious(r, other):
         x, _ = obvious_padded(r, data.longest)
@@ -77,5 +79,5 @@ def products(shape, outer, batch=64, mean=256, size=256):
         ours,
         obvious,
         {"torch, each sequence": in_torch},
-        flops=2 * batch * mean * size**2,
+        flops=2 * batch * mean * size * other.shape[-1],
     )

@@ -6,11 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-import jaxseq as js
 from benchmarks.baselines import obvious_ids, obvious_pool
-from benchmarks.workload import DEVICE, Case, Data, normal, tensor, workload
+from benchmarks.workload import DEVICE, Case, Data, listed, normal, tensor, workload
 
-B, N, D = 4096, 2**18, 128
 HEADLINE = ["log-normal"]
 
 
@@ -36,12 +34,13 @@ def torch_gradients(fns, x, cotangent):
 @workload("max [262k, 128]", mode="max", must=0.25)
 @workload("sum [262k, 128]", mode="sum", must=1.8)
 def pool(shape, mode, dtype=np.float32):
-    data = Data(shape, B, N, D, dtype=dtype)
+    fn, size = listed(mode)
+    data = Data(shape, *size, dtype=dtype)
     return Case(
         (data.r,),
-        lambda r: js.pool(r, mode),
+        fn,
         lambda r: obvious_pool(r, mode),
-        {name: lambda fn=fn: fn(data.t_values) for name, fn in torch_pools(data, mode).items()},
+        {name: lambda f=f: f(data.t_values) for name, f in torch_pools(data, mode).items()},
         bytes=data.values.nbytes,
         tolerance=2e-3 if dtype == np.float32 else 0.3,  # A peer sums in bfloat16.
     )
@@ -49,27 +48,29 @@ def pool(shape, mode, dtype=np.float32):
 
 @workload("sum 4.2M scalars", must=1.2)
 def sum_scalars(shape):
-    data = Data(shape, 65536, 2**22)
+    fn, size = listed("sum, scalars")
+    data = Data(shape, *size)
     peers = {
         "np.add.reduceat": lambda: np.add.reduceat(data.values, data.offsets[:-1]),
         "torch segment_reduce": lambda: torch.segment_reduce(
             data.t_values, "sum", offsets=data.t_offsets
         ),
     }
-    return Case((data.r,), js.sum, lambda r: obvious_pool(r, "sum"), peers, data.values.nbytes)
+    return Case((data.r,), fn, lambda r: obvious_pool(r, "sum"), peers, data.values.nbytes)
 
 
 @workload("max gradient [262k, 128]", mode="max", shapes=HEADLINE)
 @workload("sum gradient [262k, 128]", mode="sum", shapes=HEADLINE)
 def pool_gradient(shape, mode):
-    data, cotangent = Data(shape, B, N, D), np.abs(normal(B, D))
+    fn, (batch, mean, width) = listed(mode)
+    data, cotangent = Data(shape, batch, mean, width), np.abs(normal(batch, width))
     peers = torch_gradients(torch_pools(data, mode), data.values, cotangent)
     if mode == "sum":  # All that the backward pass has to do.
         g = tensor(cotangent)
         peers["torch index_select"] = lambda: g.index_select(0, data.t_ids())
     return Case(
         (data.r, jnp.asarray(cotangent)),
-        with_gradient(lambda r: js.pool(r, mode)),
+        with_gradient(fn),
         with_gradient(lambda r: obvious_pool(r, mode)),
         peers,
         bytes=data.values.nbytes * (1 if mode == "sum" else 2),
@@ -79,10 +80,11 @@ def pool_gradient(shape, mode):
 @workload("embedding bag gradient", gradient=True, shapes=HEADLINE)
 @workload("embedding bag, table [100k, 64]", must=3.0)
 def embedding_bag(shape, gradient=False):
-    data, table = Data(shape, B, N), normal(100_000, 64)
-    ids = np.random.default_rng(2).integers(0, len(table), N)
-    t_ids, t_table, cotangent = tensor(ids), tensor(table), normal(B, 64)
-    args = jnp.asarray(table), data.r.with_values(ids)
+    ours, (batch, mean, rows, width) = listed("embedding_bag")
+    data, table = Data(shape, batch, mean), normal(rows, width)
+    ids = np.random.default_rng(2).integers(0, rows, batch * mean)
+    t_ids, t_table, cotangent = tensor(ids), tensor(table), normal(batch, width)
+    args, read = (jnp.asarray(table), data.r.with_values(ids)), len(ids) * table[0].nbytes
 
     def obvious(table, ids):
         return obvious_pool(ids.with_values(table[ids.values]), "sum")
@@ -95,18 +97,17 @@ def embedding_bag(shape, gradient=False):
 
     if not gradient:
         peers = {"torch embedding_bag": lambda: bag(t_table)}
-        return Case(args, js.embedding_bag, obvious, peers, N * 64 * 4)
+        return Case(args, ours, obvious, peers, read)
     peers = torch_gradients({"torch embedding_bag": bag}, table, cotangent)
     args = *args, jnp.asarray(cotangent)
-    return Case(
-        args, backward(js.embedding_bag), backward(obvious), peers, N * 64 * 4 + table.nbytes
-    )
+    return Case(args, backward(ours), backward(obvious), peers, read + table.nbytes)
 
 
 @workload("softmax gradient, 1M scalars", gradient=True, shapes=HEADLINE)
 @workload("softmax, 1M scalars", must=1.0)
 def softmax(shape, gradient=False):
-    data = Data(shape, B, 2**20)
+    fn, size = listed("softmax")
+    data = Data(shape, *size)
 
     def obvious(r):
         ids = obvious_ids(r)
@@ -124,12 +125,12 @@ def softmax(shape, gradient=False):
         return weights / np.add.reduceat(weights, starts).repeat(data.lengths)
 
     def ours(r):
-        return js.softmax(r).values
+        return fn(r).values
 
     if not gradient:
         peers = {"torch segment_reduce": lambda: in_torch(data.t_values), "np reduceat": in_numpy}
         return Case((data.r,), ours, obvious, peers, 2 * data.values.nbytes)
-    cotangent = normal(2**20, seed=3)
+    cotangent = normal(len(data.values), seed=3)
     peers = torch_gradients({"torch segment_reduce": in_torch}, data.values, cotangent)
     args = data.r, jnp.asarray(cotangent)
     return Case(args, with_gradient(ours), with_gradient(obvious), peers, 3 * data.values.nbytes)
@@ -137,7 +138,8 @@ def softmax(shape, gradient=False):
 
 @workload("cumsum, 1M scalars")
 def cumsum(shape):
-    data = Data(shape, B, 2**20)
+    fn, size = listed("cumsum")
+    data = Data(shape, *size)
 
     # The baselines subtract from one global sum: fast, but one sequence leaks into the next.
     def obvious(r):
@@ -153,4 +155,4 @@ def cumsum(shape):
         return total - (total[starts] - data.values[starts]).repeat(data.lengths)
 
     peers = {"torch cumsum": in_torch, "np.cumsum": in_numpy}
-    return Case((data.r,), lambda r: js.cumsum(r).values, obvious, peers, 2 * data.values.nbytes)
+    return Case((data.r,), lambda r: fn(r).values, obvious, peers, 2 * data.values.nbytes)

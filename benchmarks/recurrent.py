@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import jaxseq as js
 from benchmarks.baselines import obvious_padded, padded_scan
-from benchmarks.workload import DEVICE, SHAPES, Case, Data, workload
+from benchmarks.workload import DEVICE, SHAPES, Case, Data, listed, workload
 
 
 def training(run):
@@ -42,8 +42,9 @@ def bucketed(data, params, gradient):
     return call
 
 
-def layer(shape, kind, batch, mean, inputs, hidden, gradient):
-    data = Data(shape, batch, batch * mean, inputs)
+def layer(shape, key, kind, gradient):
+    fn, (batch, mean, inputs, hidden) = listed(key)
+    data = Data(shape, batch, mean, inputs)
     torch.manual_seed(0)
     module = getattr(torch.nn, kind)(inputs, hidden).to(DEVICE)
     (params,) = js.rnn_from_torch(module.state_dict())
@@ -59,7 +60,7 @@ def layer(shape, kind, batch, mean, inputs, hidden, gradient):
         return h
 
     def ours(params, r):
-        state, outputs = (js.gru if kind == "GRU" else js.lstm)(params, r)
+        state, outputs = fn(params, r)
         return state if kind == "GRU" else state[0], outputs
 
     def obvious(params, r):
@@ -76,13 +77,12 @@ def layer(shape, kind, batch, mean, inputs, hidden, gradient):
     )
 
 
-for kind, batch, mean, inputs, hidden, musts, shapes in [
-    ("GRU", 64, 40, 128, 128, (1.2, 0.6), SHAPES),
-    ("GRU", 256, 40, 128, 256, (1.0, 0.3), SHAPES[:2]),
-    ("GRU", 32, 200, 64, 64, (0.6, 0.3), SHAPES),
-    ("LSTM", 64, 40, 128, 128, (1.5, 1.5), SHAPES[:1]),
+for key, kind, musts, shapes in [
+    ("gru", "GRU", (1.2, 0.6), SHAPES),
+    ("gru, wide", "GRU", (1.0, 0.3), SHAPES[:2]),
+    ("gru, long", "GRU", (0.6, 0.3), SHAPES),
+    ("lstm", "LSTM", (1.5, 1.5), SHAPES[:1]),
 ]:
     for gradient, must in zip([False, True], musts, strict=True):
-        name = f"{kind}{' gradient' * gradient} B={batch} mean {mean} I={inputs} H={hidden}"
-        sizes = {"batch": batch, "mean": mean, "inputs": inputs, "hidden": hidden}
-        workload(name, must=must, shapes=shapes, kind=kind, gradient=gradient, **sizes)(layer)
+        name = kind + " gradient" * gradient + " B={} mean {} I={} H={}".format(*listed(key)[1])
+        workload(name, must=must, shapes=shapes, key=key, kind=kind, gradient=gradient)(layer)

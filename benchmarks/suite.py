@@ -10,11 +10,11 @@ from benchmarks import measure
 from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
 from benchmarks import convolution, graphs, tables, alignment  # noqa: F401  # isort: skip
 from benchmarks import attention, pairs, model, generation  # noqa: F401  # isort: skip
-from benchmarks.workload import WORKLOADS
+from benchmarks.workload import BENCHMARKS
 
 
 def _time_jaxseq(index, runs):
-    case = WORKLOADS[index].build()
+    case = BENCHMARKS[index].build()
     call = case.whole or measure.compiled(case.jaxseq, *case.args, donated=case.donated)[0]
     return measure.race({"jaxseq": call}, runs)["jaxseq"]
 
@@ -34,7 +34,7 @@ def one_core():
 
 def run(pattern, rates, runs, pool):
     """Yields the result of each workload that matches. `pool` is from `one_core`, or None."""
-    for index, workload in enumerate(WORKLOADS):
+    for index, workload in enumerate(BENCHMARKS):
         if pattern.search(f"{workload.family} {workload.name} {workload.lengths or 'dense'}"):
             alone = pool and pool.apply(_time_jaxseq, (index, runs))
             result = measure.run_workload(workload, rates, runs)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import jaxseq as js
+from workloads import WORKLOADS
 
 SHAPES = ("log-normal", "uniform", "giant")
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -46,7 +47,12 @@ class Workload:
     build: Callable[[], Case]
 
 
-WORKLOADS: list[Workload] = []
+BENCHMARKS: list[Workload] = []
+
+
+def listed(name):
+    """What a workload in `workloads.py` calls, and its size here."""
+    return WORKLOADS[name].fn, WORKLOADS[name].bench
 
 
 def workload(name, *, must=1.5, shapes=SHAPES, **options):
@@ -57,7 +63,7 @@ def workload(name, *, must=1.5, shapes=SHAPES, **options):
             given = (shape,) if shape else ()
             bound = must if shape in (None, "log-normal") else max(must, 1.5)
             family, call = build.__module__.rpartition(".")[2], partial(build, *given, **options)
-            WORKLOADS.append(Workload(name, family, shape, bound, call))
+            BENCHMARKS.append(Workload(name, family, shape, bound, call))
         return build
 
     return register
@@ -91,7 +97,8 @@ def tensor(x, grad=False):
 class Data:
     """One ragged batch in every library."""
 
-    def __init__(self, shape, batch, total, *row, dtype=np.float32, sigma=1):
+    def __init__(self, shape, batch, mean, *row, dtype=np.float32, sigma=1):
+        total = batch * mean
         self.lengths = make_lengths(shape, batch, total, sigma=sigma)
         self.offsets = np.concatenate([[0], self.lengths.cumsum()])
         self.values = normal(total, *row).astype(dtype)

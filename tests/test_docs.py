@@ -57,7 +57,7 @@ def test_the_worked_example_of_a_new_op_can_be_followed(tmp_path):
     """Makes its edits in a copy of the project, and runs the tests that it names."""
     for name in ["jaxseq", "tests", "docs"]:
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
-    for name in ["conftest.py", "pyproject.toml"]:
+    for name in ["conftest.py", "pyproject.toml", "workloads.py"]:
         shutil.copy(ROOT / name, tmp_path)
     edits = re.findall(
         r"```py\n# (\S+)\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.S

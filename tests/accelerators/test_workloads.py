@@ -4,26 +4,71 @@ import jax
 import numpy as np
 import pytest
 
+import jaxseq as js
 from jaxseq._base.tracing import loops
 from tests.accelerators import cost
-from tests.accelerators.workloads import WORKLOADS
+from tests.accelerators.gradients import with_gradient
 from tests.records.shapes import array, ints
+from workloads import WORKLOADS
+
+# The most megabytes and waits: forward and, if there is a second pair, with the gradient.
+LIMITS = {
+    "attention, causal documents": [(58_000, 101), (136_000, 298)],
+    "attention, decoding equal lengths": [(1830, 5)],
+    "attention, decoding": [(2280, 6)],
+    "attention, decoding one request": [(910, 3)],
+    "attention, sentences": [(1250, 13), (3290, 26)],
+    "matmul": [(3530, 7), (13_300, 31)],
+    "softmax": [(75, 0)],
+    "top_k, ragged": [(71, 0)],
+    "sum": [(210, 0)],
+    "embedding_bag": [(71, 0)],
+    "gru, wide": [(3300, 65), (10_900, 130)],
+}
+CASES = [(name, i) for name, w in WORKLOADS.items() if w.h100 for i in range(len(LIMITS[name]))]
 
 
-@pytest.mark.parametrize("workload", WORKLOADS, ids=repr)
-def test_a_workload(workload, record_property):
-    found = cost.estimate(workload.fn, *workload.args)
-    operands = jax.tree.leaves((workload.args, jax.eval_shape(workload.fn, *workload.args)))
+def log_normal(r):
+    """Unless it has offsets, gives a batch lengths with a sigma of 0.8 that fill 95% of it."""
+    if not isinstance(r, js.Ragged) or isinstance(r.offsets, np.ndarray):
+        return r
+    lengths = np.random.default_rng(0).lognormal(0, 0.8, len(r))
+    lengths = np.round(lengths * 0.95 * r.capacity / lengths.sum())
+    return js.Ragged.unchecked(r.values, np.append(0, lengths.cumsum()).astype(np.int32))
+
+
+def needed_flops(name, gradient, a, b=None, *_):
+    """Of the products that the result needs."""
+    if name.startswith("attention"):
+        pairs = np.diff(a.offsets).astype(float) @ np.diff(b.offsets) / (1 + ("causal" in name))
+        return (14 if gradient else 4) * np.prod(a.values.shape[1:]) * pairs
+    if name.startswith("matmul"):
+        return (6 if gradient else 2) * np.prod(b.shape[1:]) * a.offsets[-1]
+    if name.startswith("gru"):
+        weights = a.input_kernel.size + a.recurrent_kernel.size
+        return (6 if gradient else 2) * weights * int(b.offsets[-1])
+    return 0
+
+
+@pytest.mark.parametrize(("name", "gradient"), CASES)
+def test_a_workload(name, gradient, record_property):
+    workload, (megabytes, waits) = WORKLOADS[name], LIMITS[name][gradient]
+    args = tuple(map(log_normal, workload.args(*workload.h100)))
+    flops = needed_flops(name, gradient, *args)
+    fn, args = with_gradient(workload.fn, args) if gradient else (workload.fn, args)
+    found = cost.estimate(fn, *args)
+    operands = jax.tree.leaves((args, jax.eval_shape(fn, *args)))
     size = sum(x.size * x.dtype.itemsize for x in operands)
-    floor = cost.roofline(size, workload.flops, min(x.dtype.itemsize for x in operands))
+    floor = cost.roofline(size, flops, min(x.dtype.itemsize for x in operands))
     cells = [f"{x.bytes / 1e6:,.0f}" for x in (found, floor)]
     cells += [f"{x.flops / 1e9:,.1f}" if x.flops else "" for x in (found, floor)]
     cells += [f"{found.waits:.0f}", *(f"{1e3 * x.seconds:.3g}" for x in (found, floor))]
-    record_property("row", (WORKLOADS.index(workload), workload.name, *cells))
+    title = name + ", with gradient" * gradient
+    record_property("row", (CASES.index((name, gradient)), title, *cells))
 
-    assert found.bytes <= 1e6 * workload.megabytes
-    assert round(found.waits) <= workload.waits
-    assert found.flops >= workload.flops * 0.99  # Or the estimate has missed a product.
+    assert found.bytes <= 1e6 * megabytes
+    assert round(found.waits) <= waits
+    assert found.flops >= flops * 0.99  # Or the estimate has missed a product.
 
 
 def test_a_product_costs_its_operands_and_flops():

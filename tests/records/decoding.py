@@ -9,7 +9,7 @@ import jaxseq as js
 from tests import alignment
 from tests.records.helpers import RECURRENT, as_int32, column, matrix, positions
 from tests.records.record import Large, Record, Small, weight
-from tests.records.shapes import array, batch
+from tests.records.shapes import args_of, batch
 
 
 def classes(r):
@@ -54,7 +54,7 @@ def signs(r):
 
 CRF = {"transitions": weight(3, 3), "start": weight(3), "end": weight(3)}
 FRAMES, LABELS = batch(32, 4096, 32), batch(32, 1024, dtype="int32")
-EMISSIONS, TAGS = batch(256, 6400, 17), batch(256, 6400, dtype="int32")
+EMISSIONS, TAGS, TRANSITIONS = args_of("crf_log_likelihood")
 LOOP = {"recurrent": True, "products": False}
 
 
@@ -98,7 +98,7 @@ RECORDS = [
             takes=CRF,
             **RECURRENT,
         ),
-        Large(js.crf_log_likelihood, EMISSIONS, TAGS, array(17, 17), **LOOP),
+        large=LOOP,
         atomics="result",
     ),
     Record(
@@ -111,7 +111,7 @@ RECORDS = [
             takes=CRF,
             **RECURRENT,
         ),
-        Large(js.viterbi, EMISSIONS, array(17, 17), smooth=False, **LOOP),
+        Large(js.viterbi, EMISSIONS, TRANSITIONS, smooth=False, **LOOP),
         composite=True,
         atomics="result",
     ),

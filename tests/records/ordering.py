@@ -20,7 +20,7 @@ def ranks(r):
 
 
 RECORDS = [
-    Record("sort", Small(js.sort, sort), Large(js.sort, SCALARS), exact=True),
+    Record("sort", Small(js.sort, sort), exact=True),
     Record(
         "argsort",
         Small(
@@ -46,13 +46,11 @@ RECORDS = [
             label="dense",
             **DENSE,
         ),
-        Large(partial(js.top_k, k=50), LOGITS, label="f32 k=50"),
         Large(partial(js.top_k, k=8), LOGITS, label="f32 k=8"),
         Large(partial(js.top_k, k=8), half(LOGITS), label="bf16 k=8"),
         Large(partial(js.top_k, k=8), ints(64, 50_000), label="int32 k=8", smooth=False),
         Large(partial(js.top_k, k=2), ROWS, label="k=2 of 64"),
         Large(partial(js.top_k, k=8, largest=False), LOGITS, label="smallest"),
-        Large(partial(js.top_k, k=10), SCALARS, label="ragged"),
         exact=True,
     ),
     Record("TopK", tested_by="the ops that take or return it"),

@@ -1,14 +1,12 @@
 """Attend and multiply."""
 
-from functools import partial
-
 import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
 from tests.records.helpers import FLAT, features, matrix
 from tests.records.record import WIDTH, Large, Record, Small, per_sequence, per_slot, weight
-from tests.records.shapes import array, batch, half
+from tests.records.shapes import args_of, half
 from tests.references import reference_attention, reference_knn
 
 
@@ -53,9 +51,6 @@ def reference_attended_by_time(s, k, q_time, k_time):
     return np.exp(scores) @ k[:half, 0, 0] / total + np.log(total)
 
 
-SENTENCES, GROUPS = batch(256, 7168, 12, 32), batch(64, 16384, 256)
-
-
 RECORDS = [
     Record(
         "attention",
@@ -79,14 +74,10 @@ RECORDS = [
             floats=True,
             **FLAT,
         ),
-        Large(js.attention, *[SENTENCES] * 3, label="sentences", pairs=True),
-        Large(js.attention, *[half(SENTENCES)] * 3, label="sentences bf16", pairs=True),
         Large(
-            partial(js.attention, causal=True),
-            *[batch(16, 8192, 8, 64)] * 3,
-            label="causal",
-            pairs=True,
+            js.attention, *half(args_of("attention, sentences")), label="sentences bf16", pairs=True
         ),
+        large={"pairs": True},
         atomics="gradient",
     ),
     Record(
@@ -98,7 +89,7 @@ RECORDS = [
             {"points": per_slot(WIDTH)},
             **FLAT,
         ),
-        Large(lambda r: js.knn(r, r, 16), batch(32, 32_000, 3), pairs=True),
+        large={"pairs": True},
         atomics="gradient",
     ),
     Record(
@@ -110,7 +101,7 @@ RECORDS = [
             floats=True,
             **FLAT,
         ),
-        Large(js.matmul, GROUPS, array(64, 256, 256), pairs=True),
+        large={"pairs": True},
     ),
     Record(
         "gram",
@@ -120,6 +111,6 @@ RECORDS = [
             takes={"b": per_slot(3)},
             **FLAT,
         ),
-        Large(js.gram, GROUPS, GROUPS, pairs=True),
+        large={"pairs": True},
     ),
 ]

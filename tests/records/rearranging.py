@@ -53,7 +53,7 @@ RECORDS = [
         exact=True,
         atomics="gradient",
     ),
-    Record("reverse", Small(js.reverse, lambda s: s[::-1]), Large(js.reverse, NARROW), exact=True),
+    Record("reverse", Small(js.reverse, lambda s: s[::-1]), exact=True),
     Record(
         "shift",
         Small(

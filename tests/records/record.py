@@ -9,6 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from workloads import WORKLOADS
+
 ROW, WIDTH = "the trailing axes of the batch", "the number of elements in a slot"
 
 
@@ -132,11 +134,24 @@ class Record:
         atomics: What may differ between runs on a GPU: the "result", or only the "gradient".
         host: It runs on the host, outside the rules on tracing, and so has no cases.
         tested_by: What tests it, if it has no small case for another reason.
+        large: Options for the `Large` cases that it gets from `workloads.py`.
     """
 
     def __init__(
-        self, name, *cases, exact=False, composite=False, atomics=None, host=False, tested_by=None
+        self,
+        name,
+        *cases,
+        exact=False,
+        composite=False,
+        atomics=None,
+        host=False,
+        tested_by=None,
+        large=(),
     ):
+        for title, w in WORKLOADS.items():
+            op, _, label = title.partition(", ")
+            if op == name and w.large:
+                cases += (Large(w.fn, *w.args(*w.large), label=label, **dict(large)),)
         self.name, self.exact, self.composite, self.atomics = name, exact, composite, atomics
         self.host, self.tested_by = host, tested_by
         self.small = [case for case in cases if isinstance(case, Small)]

@@ -8,7 +8,7 @@ import numpy as np
 import jaxseq as js
 from tests.records.helpers import FLAT, RECURRENT, features, matrix, width
 from tests.records.record import ROW, WIDTH, Large, Record, Small, per_sequence, weight
-from tests.records.shapes import TEXT, array, half, params_of
+from tests.records.shapes import TEXT, args_of, array, half
 from tests.references import reference_layer, reference_step
 
 
@@ -48,6 +48,7 @@ def run_decay(r, init, rate):
     return js.scan(lambda carry, x: (jnp.tanh(x + carry * rate),) * 2, init, r)[1]
 
 
+GRU_PARAMS, LSTM_PARAMS = args_of("gru, wide")[0], args_of("lstm")[0]
 STATE, INPUT = array(256, 256), array(256, 128)
 
 
@@ -76,8 +77,8 @@ RECORDS = [
             takes=GRU,
             **RECURRENT,
         ),
-        Large(js.gru, params_of(js.GRUParams), TEXT, recurrent=True),
-        Large(js.gru, *half((params_of(js.GRUParams), TEXT)), label="bf16", recurrent=True),
+        Large(js.gru, *half((GRU_PARAMS, TEXT)), label="bf16", recurrent=True),
+        large={"recurrent": True},
     ),
     Record(
         "lstm",
@@ -87,7 +88,7 @@ RECORDS = [
             takes=LSTM,
             **RECURRENT,
         ),
-        Large(js.lstm, params_of(js.LSTMParams), TEXT, recurrent=True),
+        large={"recurrent": True},
         composite=True,
     ),
     Record(
@@ -100,7 +101,7 @@ RECORDS = [
             takes=GRU | {"h": per_sequence(2, 2)},
             **RECURRENT,
         ),
-        Large(js.rnn, [[params_of(js.GRUParams)] * 2], TEXT, recurrent=True),
+        Large(js.rnn, [[GRU_PARAMS] * 2], TEXT, recurrent=True),
         composite=True,
     ),
     Record(
@@ -112,7 +113,7 @@ RECORDS = [
             floats=True,
             **FLAT,
         ),
-        Large(js.gru_cell, params_of(js.GRUParams), STATE, INPUT),
+        Large(js.gru_cell, GRU_PARAMS, STATE, INPUT),
         composite=True,
     ),
     Record(
@@ -124,7 +125,7 @@ RECORDS = [
             floats=True,
             **FLAT,
         ),
-        Large(js.lstm_cell, params_of(js.LSTMParams), (STATE, STATE), INPUT),
+        Large(js.lstm_cell, LSTM_PARAMS, (STATE, STATE), INPUT),
         composite=True,
     ),
     Record("GRUParams", tested_by="the ops that take or return it"),

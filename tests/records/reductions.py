@@ -14,9 +14,7 @@ RECORDS = [
     Record(
         "sum",
         Small(js.sum, pooled(np.sum), jnp.sum, EMPTY, basic=True),
-        Large(js.sum, WIDE, label="wide"),
         Large(js.sum, half(WIDE), label="bf16"),
-        Large(js.sum, SCALARS, label="scalars"),
         exact=True,
         atomics="result",
     ),
@@ -36,7 +34,6 @@ RECORDS = [
     Record(
         "max",
         Small(js.max, pooled(np.max), takes=EMPTY),
-        Large(js.max, WIDE),
         Large(js.max, half(WIDE), label="bf16"),
         exact=True,
     ),

@@ -120,7 +120,6 @@ RECORDS = [
             takes={"table": weight(4, 2)},
             floats=True,
         ),
-        Large(js.embedding_bag, TABLE, IDS),
         Large(js.embedding_bag, half(TABLE), IDS, label="bf16"),
         Large(js.embedding_bag, array(10**7, 64), IDS, label="10M rows"),
         Large(
