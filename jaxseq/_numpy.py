@@ -171,11 +171,11 @@ def _check_integers(fn: Any, operands: Any) -> None:
     float32 may round them, as in the operators, unless the result depends on their low bits.
     """
     typed = [x for x in operands if hasattr(x, "dtype")]
+    if fn is np.reciprocal and typed[0].dtype.kind in "biu":
+        raise TypeError("np.reciprocal of integers truncates. Write 1 / r, or 1 // r.")
     integers = [x for x in typed if x.dtype.kind in "iu"]
     if not integers:
         return
-    if fn is np.reciprocal:
-        raise TypeError("np.reciprocal of integers truncates. Write 1 / r, or 1 // r.")
     common = dtypes.promote(*(x.flat_values if is_batch(x) else x for x in typed))
     if fn in (np.sin, np.cos, np.tan, np.frexp):
         common = dtypes.mean_dtype(common)

@@ -9,6 +9,7 @@ import pytest
 # Both lists hold a file in this folder, or a file and the start of some of its tests' names.
 EXHAUSTIVE = """
 contracts/test_errors.py::test_the_sequence_that_went_wrong
+contracts/test_eager.py::test_a_gradient
 contracts/test_eager.py::test_both
 contracts/test_eager.py::test_every_op
 contracts/test_eager.py::test_nested
@@ -16,12 +17,17 @@ contracts/test_fusion.py::test_an_extreme
 contracts/test_fusion.py::test_argmax
 contracts/test_fusion.py::test_equal_values
 contracts/test_nesting.py
+contracts/test_numpy_functions.py
 contracts/test_properties.py
+contracts/test_pytrees_and_axes.py
+contracts/test_rules.py::test_every_distinct
+contracts/test_settings.py
 contracts/test_sharding.py
 contracts/test_types.py::test_mypy
 interop/test_batches.py::test_an_endless_stream
 interop/test_resuming.py::test_a_grain
 interop/test_resuming.py::test_an_example_goes
+interop/test_resuming.py::test_an_interrupt
 kernels/test_memory.py
 kernels/test_paths.py
 ops/test_alignment.py

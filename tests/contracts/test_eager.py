@@ -119,12 +119,14 @@ NESTED = """sum softmax sort operators map broadcast top_k concatenate split win
 gather spread searchsorted cartesian allclose is_valid"""
 
 
+def types_of(tree):
+    leaves, structure = jax.tree.flatten(tree)
+    return [(x.shape, x.dtype, x.weak_type) for x in leaves], structure
+
+
 def assert_as_jitted(fn, r):
     got, expected = fn(r), jax.jit(fn)(r)
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
-    assert list(map(jax.typeof, jax.tree.leaves(got))) == list(
-        map(jax.typeof, jax.tree.leaves(expected))
-    )
+    assert types_of(got) == types_of(expected)
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(got))
     assert_trees_close(got, expected, 2e-5)
 
@@ -166,11 +168,13 @@ def test_indexing_each_level_of_a_nested_batch():
 
 
 @pytest.mark.parametrize("op", SMALL, ids=repr)
-def test_every_op_gives_what_jit_does_on_both_sides_of_a_boundary(op):
+def test_every_op_is_right_on_both_sides_of_a_boundary(op):
     """One side pads only the tail, and the other only the sequences."""
     for count, capacity in [(64, 65), (65, 64)]:
-        lengths = np.resize([0, 3, 1, 0, 1, 0], count)
-        assert_as_jitted(op, random_batch(lengths, (2,), capacity))
+        r = random_batch(np.resize([0, 3, 1, 0, 1, 0], count), (2,), capacity)
+        got = op(r)
+        assert_rows(got, op.expected(r))
+        assert types_of(got) == types_of(jax.eval_shape(op, r))
 
 
 @pytest.mark.parametrize("op", SMALL, ids=repr)

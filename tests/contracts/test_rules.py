@@ -1,7 +1,8 @@
 """The eight rules of docs/rules.md, each over the small cases of every op in `tests/records`.
 
-Each runs on the kernels of every platform, forced onto the device at hand, and with rank promotion
-and dtype promotion set to raise, which is half of rule 8.
+Every op goes through all of them on a CPU's kernels. An accelerator's kernels are forced onto the
+device at hand, and each goes through them with one op that calls it. Rank promotion and dtype
+promotion are set to raise, which is half of rule 8.
 """
 
 import copy
@@ -50,9 +51,13 @@ def _strict():
 
 
 OTHERS = [op for op in SMALL if not op.basic]
+CALLERS = """group_by, prod, max, min, var, associative_scan, windows, conv1d, top_k of slots,
+attention, attention by time, knn, matmul, embedding_bag max, embedding_bag weighted, gru,
+crf_log_likelihood, ctc_decode, edit_distance, crop, strided_copy, from_mask"""
+"""With the basic ops, these call every kernel that differs between a TPU and a CPU."""
 CASES = [
     *((op, on) for op in SMALL for on in platform.PLATFORMS if on == "cpu" or op.basic),
-    *((op, "tpu") for op in OTHERS if not op.record.composite),
+    *((op, "tpu") for op in OTHERS if op.name in re.split(r",\s", CALLERS)),
 ]
 
 
@@ -171,6 +176,28 @@ def test_the_result_and_gradients_are_those_of_the_reference(op):
 def test_the_kernels_for_an_accelerator_agree(other):
     with kernels_of(other[1]):
         assert_as_reference(other[0])
+
+
+def test_every_distinct_kernel_for_a_tpu_has_a_caller(monkeypatch):
+    """Two are distinct if their code, static options or fused functions differ. Sizes may."""
+    kernels, choose = set(), platform._choose
+
+    def recorded(implementations, *device):
+        chosen = choose(implementations, *device)
+        if chosen is not choose(implementations, "cpu"):
+            unmapped = chosen.implementation if isinstance(chosen, platform._Vmapped) else chosen
+            kernels.add(re.sub(r" at 0x\w+|\b\d+\b", "", repr(unmapped)))
+        return chosen
+
+    monkeypatch.setattr(platform, "_choose", recorded)
+    platform._result_shapes.cache_clear()
+    jax.clear_caches()
+    for op in sorted(SMALL, key=lambda op: (op, "tpu") not in CASES):
+        known, r = set(kernels), batch()
+        with kernels_of("tpu"):
+            jax.eval_shape(gradients_and_result(op), inputs_of(op, r), r.offsets)
+        assert (op, "tpu") in CASES or kernels == known, f"Add {op} to CALLERS."
+    assert kernels
 
 
 @pytest.mark.unforced

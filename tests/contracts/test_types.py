@@ -68,7 +68,7 @@ def use(r: Ragged, deep: Ragged[Ragged], x: Array, gru: js.GRUParams, lstm: js.L
     assert_type(js.lstm(lstm, x), tuple[tuple[Array, Array], Array])
     assert_type(js.rnn([gru], r)[1], Ragged[Array])
     assert_type(js.scan(step, x, r), tuple[Array, Ragged[Array]])
-    js.sum(x)  # type: ignore[arg-type]
+    js.sum(x)  # type: ignore[call-overload]
 """
 
 
@@ -81,7 +81,9 @@ def test_mypy_knows_the_results(tmp_path, monkeypatch):
 
 def test_no_public_function_returns_a_bare_any():
     functions = [fn for fn in map(vars(js).get, js.__all__) if inspect.isfunction(fn)]
-    signatures = [form for fn in functions for form in typing.get_overloads(fn) or [fn]]
+    signatures = [
+        form for fn in functions for form in typing.get_overloads(inspect.unwrap(fn)) or [fn]
+    ]
     vague = {fn.__name__ for fn in signatures if fn.__annotations__["return"] in ("Any", "PyTree")}
     of_pytrees = (
         "map group_by split flatten first last to_padded from_padded from_mask from_lengths"

@@ -55,7 +55,6 @@ RECORDS = [
         Large(lambda r: r * r + 1, WIDE, label="operators"),
         Large(lambda r: r[:, 1:], NARROW, label="slice"),
         Large(lambda r: r[:, 2], NARROW, label="item"),
-        composite=True,
     ),
     Record(
         "is_valid", Large(js.is_valid, IDS, smooth=False), tested_by="the rule on invalid input"
@@ -66,6 +65,5 @@ RECORDS = [
         "resize",
         Small(lambda r: js.resize(r, capacity=r.capacity + 5), lambda s: s, **FLAT),
         Large(partial(js.resize, capacity=2 * N, num_sequences=2 * B), NARROW),
-        composite=True,
     ),
 ]

@@ -32,20 +32,17 @@ RECORDS = [
             **FLAT,
         ),
         Large(js.from_lengths, ROWS, ints(B), smooth=False),
-        composite=True,
     ),
     Record(
         "from_padded",
         Small(lambda r: js.from_padded(js.to_padded(r, T), r.lengths), lambda s: s, **DENSE),
         Large(js.from_padded, array(B, 64, 16), ints(B)),
         exact=True,
-        composite=True,
     ),
     Record(
         "from_mask",
         Small(masked, lambda s: s[np.arange(len(s)) != len(s) - 2], **DENSE),
         Large(js.from_mask, array(B, 64, 16), array(B, 64, dtype="bool")),
-        composite=True,
     ),
     Record(
         "to_padded",
@@ -63,7 +60,6 @@ RECORDS = [
             **FLAT,
         ),
         Large(partial(js.sequence_mask, length=256), ints(B), smooth=False),
-        composite=True,
     ),
     Record(
         "from_segment_ids",

@@ -63,7 +63,6 @@ RECORDS = [
         "ctc_loss",
         Small(on_ctc(js.ctc_loss), lambda s: -reference_ctc(s), **RECURRENT),
         Large(partial(js.ctc_loss, max_labels=60), FRAMES, LABELS, **LOOP),
-        composite=True,
         atomics="gradient",
     ),
     Record(
@@ -74,7 +73,6 @@ RECORDS = [
             **RECURRENT,
         ),
         Large(partial(js.ctc_align, max_labels=60), FRAMES, LABELS, smooth=False, **LOOP),
-        composite=True,
         atomics="result",
     ),
     Record(
@@ -86,7 +84,6 @@ RECORDS = [
         ),
         Large(js.ctc_decode, FRAMES, label="greedy"),
         Large(partial(js.ctc_decode, beam=8), FRAMES, label="beam", smooth=False, **LOOP),
-        composite=True,
         atomics="result",
     ),
     Record("Decoded", tested_by="the ops that take or return it"),
@@ -112,7 +109,6 @@ RECORDS = [
             **RECURRENT,
         ),
         Large(js.viterbi, EMISSIONS, TRANSITIONS, smooth=False, **LOOP),
-        composite=True,
         atomics="result",
     ),
     Record(
@@ -125,6 +121,5 @@ RECORDS = [
             **RECURRENT,
         ),
         Large(js.edit_distance, TAGS, TAGS, smooth=False, **LOOP),
-        composite=True,
     ),
 ]

@@ -69,7 +69,6 @@ RECORDS = [
         "unique",
         Small(lambda r: js.unique(column(r)), lambda s: np.unique(matrix(s)[:, 0])),
         Large(js.unique, SCALARS),
-        composite=True,
     ),
     Record(
         "searchsorted",

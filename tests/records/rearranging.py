@@ -37,7 +37,6 @@ RECORDS = [
             takes={"new": per_slot(ROW)},
         ),
         Large(js.update_slice, NARROW, batch(B, 2 * B, 16), ints(B)),
-        composite=True,
     ),
     Record(
         "filter",
@@ -62,7 +61,6 @@ RECORDS = [
             takes=FILL,
         ),
         Large(js.shift, NARROW),
-        composite=True,
     ),
     Record(
         "take",
@@ -76,7 +74,6 @@ RECORDS = [
         Small(lambda r: js.repeat(r, 1, capacity=r.capacity), lambda s: s, **FLAT),
         Large(partial(js.repeat, capacity=N, num_sequences=B), NARROW, ints(B)),
         exact=True,
-        composite=True,
         atomics="gradient",
     ),
     Record(
@@ -109,7 +106,6 @@ RECORDS = [
             **FLAT,
         ),
         Large(js.split, NARROW, array(N, dtype="bool")),
-        composite=True,
     ),
     Record(
         "flatten",
@@ -124,7 +120,6 @@ RECORDS = [
             takes={"b": per_slot(ROW)},
         ),
         Large(partial(js.cartesian, capacity=4 * N), *[batch(B, N // 4, 16)] * 2),
-        composite=True,
         atomics="gradient",
     ),
     Record(
@@ -132,6 +127,5 @@ RECORDS = [
         Small(lambda r: js.reshape(r, 1), lambda s: s.reshape(-1, 1)),
         Large(partial(js.reshape, width=32), NARROW),
         exact=True,
-        composite=True,
     ),
 ]

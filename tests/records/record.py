@@ -130,7 +130,6 @@ class Record:
 
     Args:
         exact: It does no arithmetic, or only such as NumPy does alike on NaN and inf.
-        composite: It only combines kernels that other ops take through all rules on a TPU's.
         atomics: What may differ between runs on a GPU: the "result", or only the "gradient".
         host: It runs on the host, outside the rules on tracing, and so has no cases.
         tested_by: What tests it, if it has no small case for another reason.
@@ -142,7 +141,6 @@ class Record:
         name,
         *cases,
         exact=False,
-        composite=False,
         atomics=None,
         host=False,
         tested_by=None,
@@ -152,7 +150,7 @@ class Record:
             op, _, label = title.partition(", ")
             if op == name and w.large:
                 cases += (Large(w.fn, *w.args(*w.large), label=label, **dict(large)),)
-        self.name, self.exact, self.composite, self.atomics = name, exact, composite, atomics
+        self.name, self.exact, self.atomics = name, exact, atomics
         self.host, self.tested_by = host, tested_by
         self.small = [case for case in cases if isinstance(case, Small)]
         self.large = [case for case in cases if isinstance(case, Large)]

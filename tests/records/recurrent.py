@@ -89,7 +89,6 @@ RECORDS = [
             **RECURRENT,
         ),
         large={"recurrent": True},
-        composite=True,
     ),
     Record(
         "rnn",
@@ -102,7 +101,6 @@ RECORDS = [
             **RECURRENT,
         ),
         Large(js.rnn, [[GRU_PARAMS] * 2], TEXT, recurrent=True),
-        composite=True,
     ),
     Record(
         "gru_cell",
@@ -114,7 +112,6 @@ RECORDS = [
             **FLAT,
         ),
         Large(js.gru_cell, GRU_PARAMS, STATE, INPUT),
-        composite=True,
     ),
     Record(
         "lstm_cell",
@@ -126,7 +123,6 @@ RECORDS = [
             **FLAT,
         ),
         Large(js.lstm_cell, LSTM_PARAMS, (STATE, STATE), INPUT),
-        composite=True,
     ),
     Record("GRUParams", tested_by="the ops that take or return it"),
     Record("LSTMParams", tested_by="the ops that take or return it"),

@@ -22,7 +22,6 @@ RECORDS = [
         "mean",
         Small(js.mean, pooled(np.mean), jnp.mean, EMPTY),
         Large(js.mean, WIDE),
-        composite=True,
         atomics="result",
     ),
     Record(
@@ -42,7 +41,6 @@ RECORDS = [
         Small(js.min, pooled(np.min), takes=EMPTY),
         Large(js.min, SCALARS),
         exact=True,
-        composite=True,
     ),
     Record(
         "argmax",
@@ -55,21 +53,18 @@ RECORDS = [
         Small(js.argmin, pooled(np.argmin, -1), as_int32, smooth=False),
         Large(js.argmin, WIDE, smooth=False),
         exact=True,
-        composite=True,
     ),
     Record(
         "first",
         Small(js.first, pooled(lambda s, axis: s[0]), takes=EMPTY),
         Large(js.first, WIDE),
         exact=True,
-        composite=True,
     ),
     Record(
         "last",
         Small(js.last, pooled(lambda s, axis: s[-1]), takes=EMPTY),
         Large(js.last, WIDE),
         exact=True,
-        composite=True,
     ),
     Record(
         "pool",
@@ -80,7 +75,6 @@ RECORDS = [
             EMPTY,
         ),
         Large(lambda r: js.pool(r, "sqrt"), WIDE),
-        composite=True,
         atomics="result",
     ),
     Record(
@@ -90,7 +84,6 @@ RECORDS = [
         "std",
         Small(js.std, pooled(np.std), jnp.std, EMPTY),
         Large(js.std, SCALARS),
-        composite=True,
         atomics="result",
     ),
     Record(
@@ -102,7 +95,6 @@ RECORDS = [
             {"q": weight(fraction=True), **EMPTY},
         ),
         Large(partial(js.quantile, q=0.9), SCALARS),
-        composite=True,
     ),
     Record("median", Large(js.median, SCALARS), tested_by="test_everyday"),
     Record(
@@ -128,6 +120,5 @@ RECORDS = [
         Small(js.all, lambda s: s.all(0), jnp.all, smooth=False),
         Large(js.all, FLAGS, smooth=False),
         exact=True,
-        composite=True,
     ),
 ]

@@ -50,7 +50,6 @@ RECORDS = [
             floats=True,
         ),
         Large(lambda r, w: js.map(lambda x: jnp.tanh(x @ w), r), WIDE, array(128, 128)),
-        composite=True,
     ),
     Record(
         "where",
@@ -60,7 +59,6 @@ RECORDS = [
             takes={"a": weight(ROW)},
         ),
         Large(lambda r: js.where(r > 0, r, 0), NARROW),
-        composite=True,
     ),
     Record(
         "broadcast",
@@ -85,7 +83,6 @@ RECORDS = [
         "log_softmax",
         Small(js.log_softmax, log_softmax, jnp.mean),
         Large(js.log_softmax, SCALARS),
-        composite=True,
         atomics="result",
     ),
     Record(
