@@ -63,6 +63,10 @@ def test_scratch_is_under_8_times_the_input(name, scale):
     assert scratch(fn, r) <= 8 * size(r)
 
 
+def test_the_gram_of_one_tile_keeps_no_running_sum():
+    assert scratch(js.gram, batch(1, 60, 8192)) <= 1.1 * size(shaped(8192, 8192))
+
+
 @pytest.mark.parametrize("mode", ["sum", "max", "weighted"])
 def test_embedding_bag_does_not_store_its_rows(mode):
     ids, weights = batch(4096, 2**18, dtype="int32"), batch(4096, 2**18)

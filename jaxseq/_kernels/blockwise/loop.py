@@ -139,7 +139,8 @@ class _Lanes(Generic[State]):
             state, terms = step(state, rows, columns, positions, blocks)
             return state, _write(sums, terms, columns, "add")
 
-        if self.shape.split or self.reduction.tiling.single_column:  # A lane has one tile.
+        fits = indexing.row_count(self.inputs.columns) <= width
+        if fits or self.shape.split or self.reduction.tiling.single_column:  # A lane has one tile.
             state, sums = next_tile(jnp.int32(0), (state, results.columns))
         else:
             steps = max_over_vmap(ceil_div((block.column_stop - block.first_column).max(), width))
