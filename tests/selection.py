@@ -27,7 +27,7 @@ contracts/test_types.py::test_mypy
 interop/test_batches.py::test_an_endless_stream
 interop/test_resuming.py::test_a_grain
 interop/test_resuming.py::test_an_example_goes
-interop/test_resuming.py::test_an_interrupt
+interop/test_stream_errors.py::test_an_interrupt
 kernels/test_memory.py
 kernels/test_paths.py
 ops/test_alignment.py
