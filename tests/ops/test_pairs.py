@@ -122,6 +122,13 @@ def test_products_and_their_gradients(lengths, platform):
         assert_rows(outer[i], [a.T @ b for a, b, _ in seqs], 3e-5)
 
 
+@pytest.mark.parametrize("lengths", [[200], [0, 9], [300, 0, 100]])
+@pytest.mark.parametrize("features", [511, 512])
+def test_gram_of_wide_rows_in_one_tile_or_more(lengths, features):
+    r = random_batch(lengths, (features,))
+    assert_rows(js.gram(r), [x.T @ x for x in map(np.float64, rows(r))], 1e-4)
+
+
 @pytest.mark.parametrize(
     ("left", "right"),
     [("bool", "bool"), ("int8", "int8"), ("int32", "bfloat16"), ("complex64", "float32")],

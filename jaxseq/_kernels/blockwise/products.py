@@ -20,6 +20,7 @@ from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling
 from jaxseq._kernels.rearrange import ranges
 
 _TILING = Tiling(max_height=256, max_width=256, min_edge=128)
+_MIN_UNCACHED = 2**18  # Elements of a matrix.
 
 
 def _dot(tile: Tile, a: Array, b: Array, dtype: np.dtype, precision: Any) -> Array:
@@ -51,7 +52,10 @@ def _tiled_gram(a: Array, b: Array, offsets: Array, *, precision: Any) -> Array:
     batch = len(offsets) - 1
     pairs = SequencePairs(ranges.from_offsets(iota(len(offsets))), ranges.readable(offsets, len(a)))
     like = Sides(jax.ShapeDtypeStruct((batch, a.shape[1], b.shape[1]), a.dtype))
-    reduction = summed(_TILING._replace(single_row=True), terms)
+    tiling = _TILING._replace(single_row=True)
+    if a.shape[1] * b.shape[1] >= _MIN_UNCACHED:  # Adding a tile's term costs more than padding.
+        tiling = tiling._replace(min_edge=tiling.max_width)
+    reduction = summed(tiling, terms)
     inputs = Sides(iota(batch), (a, b))  # The rows are never read, but give the loop their number.
     out: Array = reduce_tiles(reduction, pairs, inputs, like).rows
     return out
