@@ -138,6 +138,8 @@ def _constant(text: str, value: float, dtype: Any, name: str) -> np.ndarray:
 
 def as_fill(value: Any, dtype: Any, name: str, row: tuple[int, ...] = ()) -> Array:
     """Returns an `empty` or `fill` in `dtype`: a scalar, or something that broadcasts to `row`."""
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(f"No random key can stand for {name}. Pass r.map(jax.random.key_data).")
     if type(value) in (int, float):
         return _as_operand(_constant(repr(value), value, dtype, name))
     if isinstance(value, jax.core.Tracer):

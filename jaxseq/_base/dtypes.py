@@ -38,7 +38,8 @@ def weaken(x: Array) -> Array:
 def promote(*operands: Any) -> np.dtype:
     """The common dtype. Ops that mix dtypes by design do so under strict promotion too."""
     with jax.numpy_dtype_promotion("standard"):
-        return np.dtype(jnp.result_type(*operands))
+        common: np.dtype = jnp.result_type(*operands)
+    return common
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:

@@ -221,6 +221,18 @@ def test_one_draw_for_every_step_is_refused(call, fix):
             run(KEY)
 
 
+def test_keys_move_as_their_data_does():
+    keys = ONES.with_values(jax.random.split(KEY, ONES.capacity))
+    data = keys.map(jax.random.key_data)
+    for move in (
+        lambda r: js.concatenate([r, js.reverse(r)], axis=1),
+        lambda r: js.resize(r, capacity=20),
+    ):
+        assert js.allclose(move(keys).map(jax.random.key_data), move(data))
+    with pytest.raises(TypeError, match="key_data"):
+        js.shift(keys)
+
+
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_a_batch_of_keys_gives_each_step_its_own_mask(make_key):
     keys = ONES.with_values(jax.random.split(make_key(0), ONES.capacity))

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxseq._base import checks
+from jaxseq._base import checks, dtypes
 from jaxseq._base.indexing import pad_rows
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import unpacking
@@ -40,6 +40,9 @@ def _resize(r: Rows[Ragged], *, sizes: Size[tuple[int, ...]]) -> Rows[Ragged]:
         bad_sequences = pad_rows(unreadable, after=batch - len(unreadable))
         result.append(validity.invalidate(new_offsets, size, bad_sequences, bad_batch=bad_batch))
     x = offset_math.mask_tail(r.flat_values, offsets)
+    if not dtypes.is_numeric(x.dtype):  # lax.pad takes no random keys.
+        x = jnp.concatenate([x, jnp.zeros((sizes[-1], *x.shape[1:]), x.dtype)])
+        return nest(x[: sizes[-1]], result)
     return nest(pad_rows(x, after=sizes[-1] - len(x)), result)
 
 
