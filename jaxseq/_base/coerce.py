@@ -73,7 +73,8 @@ def on_device(x: Array | np.ndarray, like: Any = None) -> Array:
 def _weakly_typed(x: np.ndarray) -> Any:
     """Unpickles `x` as a weakly typed array. A cast to one would compile for every shape."""
     unpickle, (*_, weak_state) = jax.device_put(0.0).__reduce__()
-    return unpickle(*x.__reduce__(), weak_state)
+    # In jax 0.10 only a copy is weak to the cache of `jit` too. The original would poison it.
+    return jax.device_put(unpickle(*x.__reduce__(), weak_state), may_alias=False)
 
 
 def explicitly_moved(tree: Tree) -> Tree:

@@ -329,6 +329,12 @@ def test_a_weak_type_is_kept_as_in_jnp(then):
     assert_as_jitted(fn, sample(3, 9))
 
 
+def test_jit_tells_a_weak_result_from_a_strong_array():
+    scale = jax.jit(lambda x: x * np.ones((), jnp.bfloat16))
+    weak, strong = ((sample(3, 9) > 0) * 0.5).values, jnp.ones(9)
+    assert [scale(x).dtype for x in (weak, strong, weak)] == ["bfloat16", "float32", "bfloat16"]
+
+
 def test_a_weak_type_goes_where_it_does_in_jnp():
     weak, half = (sample(3, 9) > 0) * 0.5, np.ones((), jnp.bfloat16)
     assert (js.sum(weak) * half).dtype == (jnp.sum(weak.values) * half).dtype == np.float32
