@@ -63,7 +63,7 @@ def crf(shape):
 
     plain = training(padded), *args
     peers = {"a padded scan": compiled(*plain)[0]}
-    return Case(args, training(fn), None, peers, plain_program=plain)
+    return Case(args, training(fn), None, peers, plain_programs=[plain])
 
 
 for name, proportional in [("up to 60 labels", False), ("a label for 5 frames", True)]:

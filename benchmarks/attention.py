@@ -185,7 +185,7 @@ def decoding(share, dtype="float32", batch=16, room=2048, heads=8, size=64):
         ours,
         None,
         {"a padded cache in place": in_place(padded, dense)},
-        plain_program=(padded, jax.eval_shape(lambda x: x, dense), new, filled),
+        plain_programs=[(padded, jax.eval_shape(lambda x: x, dense), new, filled)],
         bytes=int(2 * share * ragged[0].values.nbytes),
         whole=in_place(ours, ragged),
         donated=(0,),
@@ -222,4 +222,6 @@ def compiling(shape, gradient, layers=8, heads=4, size=32):
 
     peers = {"a dense mask": functools.partial(from_cold, masked)}
     args, whole = (weights, data.r), functools.partial(from_cold, ours)
-    return Case(args, model(ours), None, peers, whole=whole, plain_program=(model(masked), *args))
+    return Case(
+        args, model(ours), None, peers, whole=whole, plain_programs=[(model(masked), *args)]
+    )

@@ -44,4 +44,4 @@ def message_passing(shape, layers, graphs=256, mean=30, degree=4, size=64):
 
     plain = job(obvious), weights, nodes, numbered
     peers = {"segment_sum": compiled(*plain)[0]}
-    return Case((weights, nodes, edges), job(ours), None, peers, plain_program=plain)
+    return Case((weights, nodes, edges), job(ours), None, peers, plain_programs=[plain])

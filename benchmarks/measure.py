@@ -93,8 +93,9 @@ def run_workload(workload, rates, runs):
         calls["obvious"] = case.whole_obvious
     if case.bucketed:
         calls["bucketed"] = case.bucketed
-    if case.plain_program:
-        plain_seconds = compiled_cold(*case.plain_program, donated=case.donated)[1]
+    if case.plain_programs:
+        each = (compiled_cold(*plain, donated=case.donated)[1] for plain in case.plain_programs)
+        plain_seconds = round(sum(each), 3)
     check_agreement(calls, case.tolerance, case.shared_rows)
     times = race(calls, runs)
     return {

@@ -82,7 +82,8 @@ def cases():
         "embedding.cpu.evaluate_in_chunks": (gradient(weighted), floats(2**17)),
         "strided.box.branch_on_cpu": (lambda x, at: js.crop(x, at, (1024, 1024)), grid, corner),
         "strided.cpu.write_in_place": (copy_window, grid, corner[0]),
-        "convolution.cpu.convolve_in_blocks": (
+        "convolution.cpu.spaced": (js.conv1d, rows, floats(7, 64, 64)),
+        "convolution.cpu.in_cache_blocks": (
             functools.partial(js.conv1d, groups=64),
             text,
             floats(31, 1, 64),

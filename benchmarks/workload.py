@@ -1,7 +1,7 @@
 """What a workload is, and the data that workloads share."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ class Case:
     bucketed: Callable[[], Any] | None = None
     whole: Callable[[], Any] | None = None  # What is timed, if the job takes several calls.
     whole_obvious: Callable[[], Any] | None = None  # The same for the obvious JAX.
-    plain_program: tuple[Any, ...] | None = None  # A function and arguments, to time compiling.
+    plain_programs: Sequence[tuple] = ()  # Each a function and arguments, to time compiling.
     donated: tuple[int, ...] = ()
     shared_rows: tuple[Any, Any] = (..., ...)  # Those that must agree: ours, and the others'.
     tolerance: float = 2e-3  # Of the largest magnitude; the baselines drift by this much.

@@ -32,21 +32,23 @@ from jaxseq._ops.sequence.allclose import allclose
 from jaxseq._ops.sequence.argmax import argmax, argmin
 from jaxseq._ops.sequence.cartesian import cartesian
 from jaxseq._ops.sequence.concatenate import concatenate
-from jaxseq._ops.sequence.conv1d import conv1d
+from jaxseq._ops.sequence.convolution import conv1d, conv2d, conv_transpose1d
 from jaxseq._ops.sequence.cumulative import associative_scan, cumsum
 from jaxseq._ops.sequence.elementwise import broadcast, map, where
 from jaxseq._ops.sequence.grouping import from_lengths, from_segment_ids, group_by
 from jaxseq._ops.sequence.levels import flatten, split
+from jaxseq._ops.sequence.pad import pad
 from jaxseq._ops.sequence.padding import from_mask, from_padded, sequence_mask, to_padded
 from jaxseq._ops.sequence.pool import all, any, first, last, max, mean, min, pool, prod, sum
 from jaxseq._ops.sequence.positions import scatter_add, take_along
 from jaxseq._ops.sequence.quantile import median, quantile
 from jaxseq._ops.sequence.rearrange import filter, reshape, reverse, shift, slice
+from jaxseq._ops.sequence.repeat import repeat
 from jaxseq._ops.sequence.resize import resize
 from jaxseq._ops.sequence.searchsorted import searchsorted
 from jaxseq._ops.sequence.softmax import log_softmax, logsumexp, softmax
 from jaxseq._ops.sequence.sort import argsort, sort
-from jaxseq._ops.sequence.take import repeat, take
+from jaxseq._ops.sequence.take import take
 from jaxseq._ops.sequence.top_k import kth_value, top_k
 from jaxseq._ops.sequence.unique import unique
 from jaxseq._ops.sequence.update_slice import update_slice
@@ -77,6 +79,8 @@ __all__ = [
     "check",
     "concatenate",
     "conv1d",
+    "conv2d",
+    "conv_transpose1d",
     "crf_log_likelihood",
     "crop",
     "ctc_align",
@@ -115,6 +119,7 @@ __all__ = [
     "mean",
     "median",
     "min",
+    "pad",
     "paste",
     "pool",
     "prod",

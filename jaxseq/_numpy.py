@@ -75,13 +75,11 @@ _HINTS = {
     "take": "js.take(r, index) for whole sequences, or js.take_along(r, positions) within each",
     "split array_split": "js.split(r, starts), with a bool for each slot, or slices of r",
     "reshape": "r.map(f) for the feature axes, or js.reshape(r, width) to regroup each sequence",
-    "repeat": (
-        "js.reshape(r.map(lambda x: jnp.stack([x] * n, 1)), width) to repeat each element n times, "
-        "or js.take(r, np.arange(len(r)).repeat(n)) for whole sequences"
-    ),
+    "repeat": "js.repeat(r, n, axis=1) for each element n times, or js.repeat(r, n) for sequences",
+    "pad": "js.pad(r, width) for the ends of each sequence, or js.to_padded(r) for an array",
     "size count": "r.lengths, or r.lengths.sum()",
     "flatten flat explode hstack": "r.ravel(), or js.flatten(r) to merge two levels",
-    "to_numpy numpy array asarray stack vstack pad": "js.to_list(r), js.to_padded(r) or r.ravel()",
+    "to_numpy numpy array asarray stack vstack": "js.to_list(r), js.to_padded(r) or r.ravel()",
     "to_list item": "r.tolist()",
     "copy": "jax.tree.map(jnp.copy, r), though a Ragged never changes",
     "apply transform apply_along_axis": "r.map(f) for each element, or js.scan along each sequence",

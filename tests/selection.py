@@ -34,6 +34,7 @@ ops/test_alignment.py
 ops/test_attention.py
 ops/test_callables.py
 ops/test_convolution.py
+ops/test_convolution_peers.py
 ops/test_cudnn.py::test_gradients
 ops/test_dense.py
 ops/test_everyday.py
@@ -41,6 +42,7 @@ ops/test_jobs.py
 ops/test_large_tables.py
 ops/test_numpy.py::test_every
 ops/test_ordering.py
+ops/test_pad_and_repeat.py
 ops/test_pairs.py
 ops/test_recurrent.py
 ops/test_traps.py

@@ -1,16 +1,28 @@
-"""The functions in docs/recipes.md, against pandas and plain loops on random data."""
+"""The functions in docs/recipes.md, against other libraries and plain loops on random data."""
 
 import doctest
 import types
 from pathlib import Path
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.special
+from transformers import audio_utils
 
 import jaxseq as js
-from tests.support import assert_close, assert_rows, lists, normal, random_batch, rows
+from tests.support import (
+    assert_close,
+    assert_rows,
+    assert_trees_close,
+    lists,
+    normal,
+    random_batch,
+    rows,
+)
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -118,9 +130,116 @@ def test_the_chunked_loss_and_each_answers_log_probability(recipes):
         totals = []
         for x, y, n in zip(hidden, targets, prompts, strict=True):
             totals.append(jax.nn.log_softmax(x @ head)[np.arange(len(y)), y][max(n - 1, 0) :].sum())
-        return jax.numpy.stack(totals)
+        return jnp.stack(totals)
 
     assert_close(jax.jit(ours)(head), plain(head))
     assert_close(jax.jit(jax.jacrev(ours))(head), jax.jacrev(plain)(head))
     margins = np.subtract(*np.split(np.asarray(plain(head)), 2))
     assert_close(recipes.dpo_loss(ours(head), 0), np.log1p(np.exp(-0.1 * margins)).mean())
+
+
+def test_log_mel_equals_that_of_transformers(recipes):
+    clips = random_batch([1000, 0, 150, 640, 799])
+    filters = audio_utils.mel_filter_bank(201, 20, 0, 8000, 16_000)
+    options = {"power": 2, "mel_filters": filters, "mel_floor": 0}
+
+    def alone(clip):
+        mels = audio_utils.spectrogram(clip, audio_utils.window_function(400), 400, 160, **options)
+        return np.log(mels.T + 1e-6)
+
+    expected = [alone(clip) if len(clip) else np.zeros((0, 20)) for clip in rows(clips)]
+    assert_rows(jax.jit(recipes.log_mel)(clips, filters), expected, 1e-4)
+
+
+def test_batch_norm_and_its_gradient_equal_those_of_flax_without_the_tail(recipes):
+    r, layer = random_batch([5, 0, 9], (3,)), nn.BatchNorm(False, momentum=0.9)
+    variables = layer.init(jax.random.key(0), r.values[:14])
+
+    def ours(x):
+        y, running = recipes.batch_norm(r.with_values(x), (jnp.zeros(3), jnp.ones(3)))
+        return jnp.sin(y.values).sum(), running
+
+    def theirs(x):
+        y, new = layer.apply(variables, x[:14], mutable="batch_stats")
+        return jnp.sin(y).sum(), new
+
+    got, expected = (jax.jit(jax.value_and_grad(f, has_aux=True))(r.values) for f in (ours, theirs))
+    assert_trees_close(got, expected)
+
+
+def sinusoids(positions, size):
+    angles = positions[..., None] / 10_000 ** (2 * np.arange(size // 2) / size)
+    return np.concatenate([np.sin(angles), np.cos(angles)], -1)
+
+
+def test_relative_attention_has_the_scores_of_transformer_xl(recipes):
+    batches = [random_batch([40, 0, 1, 7], (2, 5), seed=seed) for seed in range(3)]
+    (u, v), w = normal(2, 2, 5), normal(6, 2, 5, seed=1)
+
+    def alone(q, k, values):
+        distances = np.subtract.outer(*[np.arange(len(q))] * 2)
+        scores = np.einsum("ihd,jhd->hij", q + u, k)
+        scores = scores + np.einsum("ihd,ijr,rhd->hij", q + v, sinusoids(distances, 6), w)
+        weights = scipy.special.softmax(scores / 5**0.5, -1) if len(q) else scores
+        return np.einsum("hij,jhd->ihd", weights, values)
+
+    expected = list(map(alone, *map(rows, batches)))
+    assert_rows(jax.jit(recipes.relative_attention)(*batches, u, v, w), expected, 1e-4)
+    encodings = [sinusoids(np.arange(len(x)), 6) for x in expected]
+    assert_rows(+recipes.sinusoids(batches[0], 6), encodings)
+
+
+def test_streams_in_chunks_equal_the_whole(recipes):
+    sizes, kernel, left = np.array([[1, 4, 0], [0, 2, 0], [6, 1, 3], [2, 0, 1]]), normal(4, 2, 3), 3
+    whole = random_batch(sizes.sum(0), (2,))
+
+    @jax.jit
+    def step(past, chunk):
+        frames, y = recipes.stream_conv(past[0], chunk, kernel)
+        keys, mixed = recipes.stream_attention(past[1], y, y, 2 * y, left)
+        return (frames, keys), mixed
+
+    past = (
+        js.from_lengths(np.zeros((9, 2)), [3] * 3),
+        (js.from_lengths(np.ones((9, 3)), [0] * 3),) * 2,
+    )
+    parts = []
+    for starts, lengths in zip(sizes.cumsum(0) - sizes, sizes, strict=True):
+        past, mixed = step(past, js.resize(js.slice(whole, starts, length=lengths), capacity=10))
+        parts.append(mixed)
+    y = js.conv1d(whole, kernel, padding="causal")
+    assert_rows(js.concatenate(parts, axis=1), rows(js.attention(y, y, 2 * y, window=(left, 0))))
+
+
+def test_the_rnnt_loss_and_its_gradient_equal_those_of_the_lattice(recipes):
+    frames, labels = (
+        random_batch([4, 1, 3], (5,)),
+        js.from_list([[1, 4, 4], [2, 3], []], capacity=7),
+    )
+    inputs = js.pad(labels, (1, 0))
+
+    def joint(frame, state):
+        return 3 * jnp.tanh(frame + state)
+
+    def ours(x, table):
+        states = js.gather(table, inputs)
+        return recipes.rnnt_loss(joint, frames.with_values(x), states, labels, 4, capacity=30)
+
+    def alone(x, table, ids):
+        log_probs = jax.nn.log_softmax(joint(x[:, None], table[np.array([0, *ids])][None]))
+        alpha = {(0, 0): 0.0}
+        for t, u in list(np.ndindex(len(x), len(ids) + 1))[1:]:
+            waits = alpha[t - 1, u] + log_probs[t - 1, u, 0] if t else -np.inf
+            emits = alpha[t, u - 1] + log_probs[t, u - 1, ids[u - 1]] if u else -np.inf
+            alpha[t, u] = jnp.logaddexp(waits, emits)
+        return -alpha[len(x) - 1, len(ids)] - log_probs[-1, -1, 0]
+
+    def plain(x, table):
+        clips = zip(jnp.split(x, np.asarray(frames.offsets)[1:])[:-1], lists(labels), strict=True)
+        return jnp.stack([alone(clip, table, ids) for clip, ids in clips])
+
+    def run(fn):
+        return jax.jit(lambda *args: (fn(*args), jax.jacrev(fn, (0, 1))(*args)))
+
+    args = frames.values, normal(5, 5, seed=1)
+    assert_trees_close(run(ours)(*args), run(plain)(*args), 1e-4)

@@ -90,6 +90,14 @@ def as_size(value: Any, name: str, minimum: int = 0) -> int:
     return check_size(size, name)
 
 
+def as_sides(value: Any, name: str, others: str = "an int") -> tuple[int, int]:
+    """Returns static sizes `(left, right)`, which may be given as one for both."""
+    sides = list(value) if np.iterable(value) and not isinstance(value, str) else [value] * 2
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be {others} or (left, right), got {value!r}.")
+    return as_size(sides[0], name), as_size(sides[1], name)
+
+
 def as_axis(axis: Any, ndim: int, name: str) -> int:
     """Returns `axis` of the array called `name`, counted from the front."""
     number = as_int(axis, "axis")

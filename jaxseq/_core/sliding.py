@@ -1,9 +1,8 @@
-"""What `windows` and `conv1d` share: their options, and the offsets of their result."""
+"""What `windows` and the convolutions share: their options, and the offsets of their result."""
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jax import Array
 
 from jaxseq._base import checks
@@ -21,10 +20,7 @@ def _padding_sides(padding: Any, span: int) -> tuple[int, int]:
         name = checks.as_choice(padding, "padding", ["valid", "causal", "same"])
         named = {"valid": (0, 0), "causal": (span - 1, 0), "same": ((span - 1) // 2, span // 2)}
         return named[name]
-    sides = list(padding) if np.iterable(padding) else [padding] * 2
-    if len(sides) != 2:
-        raise ValueError(f"padding must be an int, a name or (left, right), got {padding!r}.")
-    return checks.as_size(sides[0], "padding"), checks.as_size(sides[1], "padding")
+    return checks.as_sides(padding, "padding", "an int, a name")
 
 
 def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Padding) -> Window:
@@ -44,7 +40,7 @@ def as_window(size: int, start: Any, stride: Any, dilation: Any, padding: Paddin
 
 
 class Sliding:
-    """The op for a kernel `(values, anchors, array, window, **options)` with a row for each window.
+    """The op for a kernel `(r, array, new_offsets, window, **options)`, with a row for each window.
 
     The kernel zeroes the tail itself, which saves a copy of the result.
     """
@@ -53,9 +49,8 @@ class Sliding:
         def run(
             r: Ragged, array: Shared[Array], *, window: Window, options: Any
         ) -> Resized[Ragged]:
-            anchors, offsets = sliding_window.make_anchors(r.offsets, r.capacity, window)
-            result = kernel(r.values, anchors, array, window, **dict(options))
-            return Ragged.unchecked(result, offsets)
+            offsets = sliding_window.window_offsets(r.offsets, window)
+            return Ragged.unchecked(kernel(r, array, offsets, window, **dict(options)), offsets)
 
         def same(
             r: Ragged, array: Shared[Array], *, window: Window, options: Any

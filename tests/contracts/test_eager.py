@@ -93,6 +93,13 @@ EVERYDAY = {
     "split": lambda r: (js.split(r, r > 0), js.flatten(js.split(r, r > 0))),
     "windows": lambda r: (js.windows(r, 2), js.windows(r, 2, stride=2, padding=1)),
     "conv1d": lambda r: js.conv1d(r[..., None], KERNEL, stride=2, padding="causal"),
+    "conv2d": lambda r: js.conv2d(r[..., None, None], KERNEL[:, None], stride=2),
+    "conv_transpose1d": lambda r: js.conv_transpose1d(r[..., None], KERNEL, stride=2),
+    "pad": lambda r: (js.pad(r, (1, 0), fill=3), js.pad(r, (0, 1), mode="edge")),
+    "repeat within": lambda r: (
+        js.repeat(r, 2, axis=-1),
+        js.repeat(r, (r > 0) * 2, axis=-1, capacity=2 * len(r.flat_values)),
+    ),
     "reshape": lambda r: js.reshape(js.windows(r, 2), 1),
     "resize": lambda r: js.resize(r, capacity=r.capacity + 1, num_sequences=len(r) + 1),
     "take_along": lambda r: (js.take_along(r, js.argsort(r)), js.take_along(r, js.argmax(r))),
@@ -116,7 +123,7 @@ EVERYDAY = {
     "pairs": lambda r: (js.gram(r[..., None]), js.knn(r[..., None], r[..., None], 2).values),
 }
 NESTED = """sum softmax sort operators map broadcast top_k concatenate split windows take_along
-gather spread searchsorted cartesian allclose is_valid"""
+gather spread searchsorted cartesian allclose is_valid pad"""
 
 
 def types_of(tree):

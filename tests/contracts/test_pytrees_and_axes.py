@@ -19,6 +19,8 @@ MOVES = {
     "append": lambda r: js.concatenate([r, r], axis=0),
     "join": lambda r: js.concatenate([r, js.reverse(r)], axis=1, capacity=14),
     "repeat": lambda r: js.repeat(r, [2, 0, 1], capacity=9),
+    "repeat within": lambda r: js.repeat(r, IDS % 3, axis=1, capacity=9),
+    "pad": lambda r: js.pad(r, (1, 2), fill=1),
     "reverse": js.reverse,
     "shift": lambda r: js.shift(r, -1, fill=1),
     "resize": lambda r: js.resize(r, capacity=7, num_sequences=4),

@@ -12,7 +12,8 @@ from tests.records import SMALL
 from tests.support import assert_trees_close, random_batch, total
 
 R = random_batch([3, 0, 4], (2,), tail=0)
-PRODUCTS = "attention", "matmul", "gram", "knn", "conv1d", "gru", "lstm", "rnn", "scan"
+CONVOLUTIONS = "conv1d", "conv2d", "conv_transpose1d"
+PRODUCTS = "attention", "matmul", "gram", "knn", *CONVOLUTIONS, "gru", "lstm", "rnn", "scan"
 
 
 def with_gradient(op, setting):

@@ -1,5 +1,6 @@
 """Four simulated devices, and two real processes."""
 
+import functools
 import itertools
 import os
 import socket
@@ -25,6 +26,7 @@ from tests.support import (
     gradient,
     normal,
     offsets_of,
+    on_every_platform,
     ragged,
     random_batch,
     stack,
@@ -209,6 +211,7 @@ def test_features_may_be_split_over_devices(mesh, op):
             ["softmax", "sort", "embedding_bag weighted", "strided_copy"], ["cpu", "gpu", "tpu"]
         ),
         *itertools.product(["attention", "knn", "matmul", "gram"], ["cpu"]),
+        *itertools.product(["conv1d", "conv2d", "conv_transpose1d", "pad"], ["cpu"]),
         *itertools.product(["conv1d strided", "ctc_loss", "viterbi", "scan", "gru"], ["cpu"]),
     ],
     indirect=["platform"],
@@ -221,6 +224,23 @@ def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
     for i, r in enumerate(batches):
         mine = jax.tree.map(lambda x, i=i: np.asarray(x)[i], got)
         assert_rows(mine, op.expected(r))
+
+
+@on_every_platform
+@pytest.mark.parametrize("convolve", [js.conv1d, js.conv_transpose1d])
+@pytest.mark.parametrize(
+    "specs", [(P("d"), P()), (P(None, None, "d"), P()), (P(), P(None, None, "d"))], ids=str
+)
+def test_a_convolution_may_be_split_by_batch_input_or_output(mesh, platform, convolve, specs):
+    args, offsets = (normal(4, 100, 8), normal(3, 8, 4) / 4), offsets_of([60, 0, 30])
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def run(stacked, kernel):
+        results = jax.vmap(lambda x: convolve(js.Ragged(x, offsets), kernel, stride=2))(stacked)
+        return jnp.sin(results.values).sum()
+
+    assert_trees_close(run(*jax.device_put(args, specs)), run(*args), 1e-4)
 
 
 def test_heads_may_be_split_over_devices(mesh):

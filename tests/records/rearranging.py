@@ -63,6 +63,23 @@ RECORDS = [
         Large(js.shift, NARROW),
     ),
     Record(
+        "pad",
+        Small(
+            lambda r, fill: js.pad(r, (2, 1), fill=fill),
+            lambda s, fill: pad(s, 2, 1, fill),
+            takes=FILL,
+        ),
+        Small(
+            lambda r: js.pad(r, (1, 3), mode="reflect"),
+            lambda s: s[np.pad(np.arange(len(s)), (1, 3), "reflect")] if len(s) else s,
+            label="reflect",
+        ),
+        Large(partial(js.pad, width=(1, 0)), NARROW),
+        Large(partial(js.pad, width=3, mode="reflect"), NARROW, label="reflect"),
+        exact=True,
+        atomics="gradient",
+    ),
+    Record(
         "take",
         Small(lambda r: js.take(r, np.arange(len(r)), capacity=r.capacity), lambda s: s, **FLAT),
         Large(partial(js.take, capacity=N), NARROW, ints(B)),
@@ -72,7 +89,18 @@ RECORDS = [
     Record(
         "repeat",
         Small(lambda r: js.repeat(r, 1, capacity=r.capacity), lambda s: s, **FLAT),
+        Small(
+            lambda r: js.repeat(r, 2, axis=len(r.levels)), lambda s: s.repeat(2, 0), label="evenly"
+        ),
+        Small(
+            lambda r: js.repeat(
+                r, (positions(r) + 1) % 3, axis=len(r.levels), capacity=2 * len(r.flat_values)
+            ),
+            lambda s: s.repeat((np.arange(len(s)) + 1) % 3, 0),
+            label="by durations",
+        ),
         Large(partial(js.repeat, capacity=N, num_sequences=B), NARROW, ints(B)),
+        Large(partial(js.repeat, axis=1, capacity=4 * N), NARROW, IDS, label="by durations"),
         exact=True,
         atomics="gradient",
     ),

@@ -8,7 +8,7 @@ import numpy as np
 import jaxseq as js
 from tests.records.helpers import FILL, features, matrix, pad, positions, width
 from tests.records.record import ROW, WIDTH, Large, Record, Small, per_slot, weight
-from tests.records.shapes import IDS, NARROW, SCALARS, TEXT, WIDE, B, array, half
+from tests.records.shapes import IDS, NARROW, SCALARS, TEXT, WIDE, B, array, batch, half
 
 
 def log_softmax(s):
@@ -33,6 +33,26 @@ def strided_conv(r, kernel):
 def reference_strided_conv(s, kernel):
     wide = pad(matrix(s), 2, 1)
     return (wide[:-2] * kernel[0] + wide[2:] * kernel[1])[::2][: 9 * len(s)]
+
+
+def image(x):
+    """Each slot's numbers as a row of pixels with one channel."""
+    return matrix(x)[..., None]
+
+
+def reference_conv2d(s, kernel):
+    """A stride of 2 along the sequence, with one zero before it and one after each row."""
+    wide = np.pad(image(s), [(1, 1), (0, 1), (0, 0)])
+    taps = np.ndindex(kernel.shape[:2])
+    return sum(wide[i : i + len(s) : 2, j : j + width(s)] @ kernel[i, j] for i, j in taps)
+
+
+def reference_transposed(s, kernel):
+    """A stride of 2, and a padding of 1."""
+    result = np.zeros((2 * len(s) + len(kernel) - 2, kernel.shape[2]))
+    for t, x in enumerate(matrix(s)):
+        result[2 * t : 2 * t + len(kernel)] += x @ kernel
+    return result[1:-1][: 9 * len(s)]
 
 
 def with_zero(r):
@@ -150,5 +170,32 @@ RECORDS = [
         ),
         Large(partial(js.conv1d, groups=128), TEXT, array(31, 1, 128), label="depthwise K=31"),
         atomics="gradient",
+    ),
+    Record(
+        "conv2d",
+        Small(
+            lambda r, kernel: js.conv2d(
+                r.with_flat_values(image(r.flat_values)),
+                kernel,
+                stride=(2, 1),
+                padding=((1, 0), (0, 1)),
+            ),
+            reference_conv2d,
+            takes={"kernel": weight(2, 2, 1, 2)},
+            floats=True,
+        ),
+        Large(partial(js.conv2d, stride=2), batch(32, 6400, 40, 32), array(3, 3, 32, 32)),
+        atomics="gradient",
+    ),
+    Record(
+        "conv_transpose1d",
+        Small(
+            lambda r, kernel: js.conv_transpose1d(features(r), kernel, stride=2, padding=1),
+            reference_transposed,
+            takes={"kernel": weight(4, WIDTH, 2)},
+            floats=True,
+        ),
+        Large(partial(js.conv_transpose1d, stride=8, padding=4), TEXT, array(16, 128, 64)),
+        atomics="result",
     ),
 ]

@@ -25,7 +25,7 @@ _ALTERNATIVES = {
     ),
     "reduction": (
         "Within each sequence use js.softmax, or js.sum, js.mean, js.max and the like with "
-        "js.broadcast. For BatchNorm take the statistics outside, with where=r.mask[:, None]. To "
+        "js.broadcast. For BatchNorm take the statistics outside, by r.mean(axis=(0, 1)). To "
         "reduce the features of each slot, pass axis=-1."
     ),
     "reversal or shift": (

@@ -14,6 +14,8 @@ from jaxseq._base.tracing import platform
 from jaxseq._base.tracing.transforms import custom_jvp
 from jaxseq._kernels.barrier import cpu
 
+LARGE = cpu.LARGE
+
 
 @platform.kernel(cpu=cpu.loop_barrier)
 def _barrier(x: Array) -> Any:

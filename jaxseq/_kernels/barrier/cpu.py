@@ -8,7 +8,7 @@ from jaxseq._base.tracing import loops
 from jaxseq._base.tracing.transforms import Tree
 
 # Below this many elements, the time to compile matters more than the time to run.
-_LARGE = 2**14
+LARGE = 2**14
 
 
 def loop_barrier(tree: Tree) -> Tree:
@@ -24,4 +24,4 @@ def loop_barrier(tree: Tree) -> Tree:
 
 def barrier_if_large(tree: Tree) -> Tree:
     """For speed: a gather that is fused into a loop stops it from being vectorized."""
-    return loop_barrier(tree) if any(x.size >= _LARGE for x in jax.tree.leaves(tree)) else tree
+    return loop_barrier(tree) if any(x.size >= LARGE for x in jax.tree.leaves(tree)) else tree

@@ -60,6 +60,8 @@ def _expand(x: Array, offsets: Array, *, capacity: int) -> Array:
 @jit("capacity")
 def expand(x: Array, offsets: Array, capacity: int) -> Array:
     """`np.repeat(x, lengths, 0)`, from `[B, ...]` to `[N, ...]`. The tail is unspecified."""
+    if len(x) == 1:
+        return jnp.broadcast_to(x, (capacity, *x.shape[1:]))
     return _expand(x, offsets, capacity=capacity)
 
 

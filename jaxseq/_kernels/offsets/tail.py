@@ -12,6 +12,7 @@ from jaxseq._base import dtypes
 from jaxseq._base.indexing import where_rows
 from jaxseq._base.jaxprs.callables import TracedFunction
 from jaxseq._base.tracing.transforms import varying_axes
+from jaxseq._kernels.barrier import LARGE, materialize
 
 
 def fill_tail(x: Array, used: Array) -> Array:
@@ -24,7 +25,8 @@ def fill_tail(x: Array, used: Array) -> Array:
     # With no slot in use: distinct values in (0, 1), where few functions are singular.
     fallback = np.linspace(0.25, 0.75, math.prod(x.shape[1:])).reshape(x.shape[1:])
     filler = jnp.where(used[0], lax.stop_gradient(x[0]), fallback.astype(x.dtype))
-    return where_rows(used, x, filler)
+    # Fused with what computes `x`, the first slot is computed again for every other, unvectorized.
+    return where_rows(used, x, materialize(filler) if x.size >= LARGE else filler)
 
 
 def freeze_if_unused(program: TracedFunction, used: Array) -> TracedFunction:

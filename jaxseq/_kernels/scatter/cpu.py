@@ -87,7 +87,10 @@ def _add_in_float64(total: Array, index: Array, updates: Updates) -> Array:
 def _add_hot_rows(index: Array, updates: Updates, counts: Array, safe: int, total: Array) -> Array:
     """Sums the updates of the rows with `counts` over `safe` in a compact float64 table."""
     # Tied to the carry, or XLA would hoist this work out of `update_if` and always do it.
-    total, is_hot, index = lax.optimization_barrier((total, counts > safe, index))
+    total, is_hot, index, args = lax.optimization_barrier(
+        (total, counts > safe, index, updates.args)
+    )
+    updates = updates._replace(args=args)
     rank = jnp.where(is_hot, offset_math.prefix_sums(is_hot)[:-1], -1)  # Among the hot rows.
     max_hot = len(index) // safe
     hot_rows = put_rows(jnp.full(max_hot, -1, jnp.int32), rank, iota(len(total)))

@@ -1,4 +1,4 @@
-"""Choosing and repeating whole sequences."""
+"""Choosing whole sequences."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from jax import Array
 
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
-from jaxseq._base.indexing import in_range, take_rows
+from jaxseq._base.indexing import in_range
 from jaxseq._base.tracing.transforms import Tree
 from jaxseq._core import unpacking
-from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, nest, unpack
-from jaxseq._core.roles import Indices, PerSequence, Rows, Size
-from jaxseq._kernels.offsets import offset_math, validity
+from jaxseq._core.roles import Indices, Rows, Size
+from jaxseq._kernels.offsets import validity
 from jaxseq._kernels.offsets.offset_math import Levels
 from jaxseq._kernels.rearrange import ranges
 from jaxseq._kernels.scatter.gather_scatter import gather
@@ -90,58 +89,3 @@ def take(r: Tree, index: Values, *, capacity: _Sizes | Mapping[Any, _Sizes] = No
         return _take(x, rows, capacities=tuple(checks.resolve_size(*n, "capacity") for n in pairs))
 
     return unpacking.each_batch(apply, r, "r", capacity=capacity)
-
-
-@op(cost=2, sizes=lambda r, counts, batch, capacity: (batch, capacity), moves=True)
-def _repeat(
-    r: Ragged, counts: PerSequence[Array], *, batch: Size[int], capacity: Size[int]
-) -> Rows[Ragged]:
-    x, offsets, copies = r.values, r.offsets, validity.from_lengths(counts, batch)
-    index = offset_math.segment_ids(copies, batch)
-    values, (new_offsets,) = ranges.take(x, [offsets], index, [capacity])
-    # Copies that did not all fit, or a negative count.
-    bad_sequences = take_rows(copies, index + 1) > batch
-    offsets = validity.invalidate(
-        new_offsets, capacity, bad_sequences, bad_batch=copies[-1] > batch
-    )
-    return Ragged.unchecked(values, offsets)
-
-
-def _checked_repeat(
-    r: Any, name: str, counts: Any, num_sequences: Any, capacity: Any = None
-) -> Any:
-    _, offsets = unpacking.unpack_flat(r, name, "repeat")
-    counts, _ = unpacking.counts_per_sequence(counts, [offsets], "counts")
-    times, lengths = checks.concrete(counts), host_lengths([offsets])
-    copies = slots = None
-    if times is not None:
-        times = np.zeros(len(r), np.int64) + times
-        copies, slots = times.sum(), None if lengths is None else times @ lengths
-    batch = checks.resolve_size(copies, num_sequences, "num_sequences", "sequences")
-    return _repeat(
-        r, counts, batch=batch, capacity=checks.resolve_size(slots, capacity, "capacity")
-    )
-
-
-def repeat(
-    r: Tree,
-    counts: Values,
-    *,
-    capacity: int | Mapping[Any, int] | None = None,
-    num_sequences: int | None = None,
-) -> Tree:
-    """Repeats sequence `i` `counts[i]` times, each copy a sequence of its own.
-
-    Args:
-        r: A batch of B sequences that is not nested, or a pytree of them.
-        counts: A scalar or `[B]`, not negative.
-        capacity: The slots of the result; for a dict, perhaps a dict of those. Defaults to an
-            exact fit, and is required when traced.
-        num_sequences: The sequences of the result, likewise. Extra ones are empty.
-
-    Example:
-        >>> js.repeat(js.from_list([[1, 2], [3], [4]]), [2, 0, 1])
-        Ragged([[1, 2], [1, 2], [4]], dtype=int32, capacity=5)
-    """
-    sizes: dict[str, Any] = {"num_sequences": num_sequences, "capacity": capacity}
-    return unpacking.each_batch(_checked_repeat, r, "r", counts=counts, **sizes)

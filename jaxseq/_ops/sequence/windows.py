@@ -16,9 +16,9 @@ from jaxseq._kernels.scatter.gather_scatter import gather
 
 
 @functools.partial(sliding.Sliding, cost=2, moves=True)
-def _windows(
-    x: Array, anchors: sliding_window.Anchors, fill: Array, window: sliding_window.Window
-) -> Array:
+def _windows(r: Ragged, fill: Array, new_offsets: Array, window: sliding_window.Window) -> Array:
+    x, capacity = r.values, window.capacity(r.capacity, len(r))
+    anchors = sliding_window.make_anchors(r.offsets, new_offsets, capacity, window)
     source = sliding_window.tap_slots(anchors, window.tap_offsets)
     rows = where_rows(source >= 0, gather(x, source, repeats=window.size), fill)
     return where_rows(anchors.used, rows)
