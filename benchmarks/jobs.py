@@ -5,6 +5,14 @@ import statistics
 
 # By family, each job's title and a pattern for the names of its workloads.
 JOBS = {
+    "Training steps": {
+        "a transformer encoder on sentences": r"step, a transformer",
+        "a causal transformer on documents": r"step, a causal",
+        "a GRU": r"step, a GRU",
+        "a vocoder's dilated convolutions": r"step, a vocoder",
+        "2-D subsampling and a transformer": r"step, 2-D",
+        "a graph network": r"step, a GIN",
+    },
     "Pooling": {
         "`sum` of wide rows": r"sum (bf16 )?\[",
         "`max` of wide rows": r"max \[",
@@ -44,8 +52,12 @@ JOBS = {
     },
     "Alignment": {"CTC loss, with gradient": r"CTC", "CRF, with gradient": r"CRF"},
     "Convolution": {
-        "strided `conv1d`": r"conv1d, wav2vec2",
+        "`conv1d`": r"conv1d, K=",
+        "`conv1d`, with gradient": r"conv1d gradient",
+        "wav2vec2's strided `conv1d` layers": r"conv1d, wav2vec2",
         "depthwise `conv1d`": r"conv1d, depth",
+        "`conv2d`": r"conv2d",
+        "`conv_transpose1d`": r"conv_transpose1d",
     },
     "Graphs and products": {
         "message passing": r"message passing|GIN",
@@ -62,6 +74,7 @@ JOBS = {
 JAX_PEERS = {
     *("segment_sum", "dense lax conv", "a dense mask"),
     *("a padded scan", "a padded cache in place", "padded JAX"),
+    *("4 buckets", "8 buckets", "packed rows"),
 }
 
 

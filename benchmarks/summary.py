@@ -83,7 +83,20 @@ def each_family(newest, oldest):
     return "\n\n".join(
         f"### {family}\n\n{_job_table(jobs.by_job(newest['workloads'], family))}"
         for family in jobs.by_family(newest["workloads"])
+        if family != "Training steps"
     )
+
+
+def steps(newest, oldest):
+    def row(case, old):
+        seconds = " against ".join(map(number, *jobs.compile_times([case])))
+        ratios = f"{_mean([case])} ({_mean([old])})"
+        name = case["name"].removeprefix("step, ")
+        return [name, case["peer"], ratios, f"{case['scratch_mb']:.0f}", seconds]
+
+    header = ["model", "plain JAX", f"over it (on jax {oldest['jax']})", "scratch MB", "compile s"]
+    cases = (jobs.by_family(run["workloads"])["Training steps"] for run in (newest, oldest))
+    return table(header, map(row, *cases))
 
 
 def some_jobs(newest, oldest):

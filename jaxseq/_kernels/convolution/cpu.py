@@ -30,8 +30,9 @@ def _beats_im2col(*operands: Array, conv: Convolution, factor: str) -> bool:
     if conv.groups > 1 and (factor == "kernel" or conv.kernel[-2] < _MIN_GROUP):
         return False
     if conv.dense_window is None:
+        # With a stride, XLA's gradients are twice as slow on one long sequence as on a batch.
         is_fast = {"result": True, "x": conv.is_polyphase, "kernel": False}
-        if conv.window.stride > 1 and not is_fast[factor]:  # Twice as slow on a single sequence.
+        if conv.window.stride > 1 and not is_fast[factor]:
             return False
         if conv.taps * conv.x[-1] < conv.result[-1]:  # Copying the result would cost more.
             return False

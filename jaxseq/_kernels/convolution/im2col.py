@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxseq._base.indexing import (
     from_blocks,
@@ -35,7 +35,7 @@ from jaxseq._kernels.convolution.sliding_window import Anchors, Convolution
 class Block(NamedTuple):
     """Consecutive windows or taps. The last block is shifted to fit, and so repeats some."""
 
-    first: Any
+    first: Array
     is_new: Array
 
     def of(self, x: Any) -> Array:
@@ -48,11 +48,12 @@ class Im2col(NamedTuple):
     conv: Convolution
     max_windows: int
     max_taps: int
-    """The largest block."""
+    """With `max_windows`, the size of the largest block."""
     unroll: bool = False
     by_slices: bool = False
     """Whether each tap reads a slice, and not by a gather. The convolution must only shift."""
     barrier: Callable[[Array], Array] = lambda x: x
+    """Applied to `x` and to a gather's indices, which keeps them from being fused into it."""
 
     def compute(self, factor: str, *operands: Array) -> Array:
         """The factor of that name, from the other two and the offsets of `x` and the result."""
@@ -63,12 +64,15 @@ class Im2col(NamedTuple):
         size = -(-count // steps)
 
         def step(i: Any, total: Array) -> Array:
-            first = (min if isinstance(i, int) else jnp.minimum)(i * size, count - size)
+            first = jnp.minimum(jnp.int32(i * size), count - size)
             return body(total, Block(first, first + iota(size) >= i * size))
 
         if steps > 1 and not self.unroll:
             return loops.fori_loop(steps, step, total)
-        return functools.reduce(lambda total, i: step(i, total), range(steps), total)
+        total = step(0, total)
+        for i in range(1, steps):  # Each waits for the one before, so that they share one buffer.
+            total = step(*lax.optimization_barrier((jnp.int32(i), total)))
+        return total
 
     def _over_windows(self, body: Callable[..., Array], total: Array, offsets: Any) -> Array:
         count = self.conv.result[0]
@@ -99,8 +103,8 @@ class Im2col(NamedTuple):
         """The function that gives a block's patches, `[rows of the result, taps, C]`."""
         window, by_slices = self.conv.window, self.by_slices
         # Taps that lie further away than N read nothing.
-        left, right = (int(np.clip(n, 0, len(x))) * by_slices for n in (window.left, window.right))
-        rows = self.barrier(pad_rows(x, left, right).reshape(-1, x.shape[-1]))
+        left, right = (min(max(n, 0), len(x)) for n in (window.left, window.right))
+        rows = self.barrier(pad_rows(x, left, right) if by_slices else x.reshape(-1, x.shape[-1]))
 
         def read(windows: Block, anchors: Anchors, taps: Block) -> Array:
             source = self._sources(anchors, taps)
@@ -173,6 +177,8 @@ class Im2col(NamedTuple):
         return self._gradient(add, zeros, result, offsets).reshape(conv.x)
 
     def _kernel(self, x: Array, result: Array, *offsets: Array) -> Array:
+        # Or XLA would store the patches of the forward pass, and use those.
+        x, result = lax.optimization_barrier((x, result))
         read = self._reader(x)
 
         def add(rows: Array, windows: Block, anchors: Anchors, total: Array, taps: Block) -> Array:

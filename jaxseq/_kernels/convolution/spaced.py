@@ -75,7 +75,6 @@ class Spaced:
     def __init__(self, conv: Convolution, offsets: Array, new_offsets: Array) -> None:
         window, batch = conv.window, len(offsets) - 1
         self.conv, self.rows = conv, conv.result[0] + (batch - 1) * _gap(window)
-        # No row more than the windows read, or XLA's gradients would take a slow path.
         self.slots = (self.rows - 1) * window.stride + window.span
         lengths, counts = offset_math.lengths(offsets), offset_math.lengths(new_offsets)
         first_rows = new_offsets[:-1] + iota(batch) * _gap(window)
@@ -122,8 +121,6 @@ class Spaced:
         return self.elements.pack(x, self.conv.x[0])
 
     def _kernel(self, x: Array, result: Array) -> Array:
-        like, x = (
-            jax.ShapeDtypeStruct(self.conv.kernel, x.dtype),
-            self.elements.space(x, self.slots),
-        )
+        like = jax.ShapeDtypeStruct(self.conv.kernel, x.dtype)
+        x = self.elements.space(x, self.slots)
         return transpose(lambda k: self._dense(x, k), like, self.windows.space(result, self.rows))
