@@ -35,6 +35,7 @@ def cases():
     scalars, rows = batch(), batch(64, total=2**17)
     bags, table = sample("log-normal", 4096, 2**17, None), floats(10_000, 64)
     text, grid, corner = batch(64, count=64, total=4096), floats(2048, 2048), jnp.array([9, 9])
+    clips = batch(64, count=16, total=2**15)
     gru = js.GRUParams.init(jax.random.key(0), 64, 64)
     add = functools.partial(js.spread, mode="add")
     strides = {"dst_strides": (2048, 1), "src_strides": (2048, 1)}
@@ -82,7 +83,7 @@ def cases():
         "embedding.cpu.evaluate_in_chunks": (gradient(weighted), floats(2**17)),
         "strided.box.branch_on_cpu": (lambda x, at: js.crop(x, at, (1024, 1024)), grid, corner),
         "strided.cpu.write_in_place": (copy_window, grid, corner[0]),
-        "convolution.cpu.spaced": (js.conv1d, rows, floats(7, 64, 64)),
+        "convolution.cpu.spaced": (js.conv1d, clips, floats(7, 64, 64)),
         "convolution.cpu.in_cache_blocks": (
             functools.partial(js.conv1d, groups=64),
             text,

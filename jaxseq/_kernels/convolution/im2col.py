@@ -167,7 +167,7 @@ class Im2col(NamedTuple):
 
         def add(rows: Array, _: Block, anchors: Anchors, total: Array, taps: Block) -> Array:
             # One product for all taps, whose result is `[rows, groups, taps, C // groups]`.
-            size, (_, inputs, groups, outputs) = len(taps.is_new), kernel.shape
+            size, (inputs, groups, outputs) = len(taps.is_new), kernel.shape[1:]
             transposed = taps.of(kernel).transpose(3, 2, 0, 1).reshape(1, outputs, groups, -1)
             terms = self._product(rows[:, None], transposed).reshape(-1, groups, size, inputs)
             terms = terms.swapaxes(1, 2).reshape(-1, groups * inputs)
