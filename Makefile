@@ -84,7 +84,7 @@ device-check:
 api: $(VENV)/.has-test
 	$(BIN)/python -m tests.records.pages
 
-# Runs the notebooks too.
+# Runs the notebooks too, except the Conformer's.
 docs: $(VENV)/.has-docs
 	$(BIN)/sphinx-build -q -W --keep-going -E docs build/docs
 

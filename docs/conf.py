@@ -22,6 +22,7 @@ myst_heading_anchors = 3
 nb_execution_mode = "force"
 nb_execution_raise_on_error = True
 nb_execution_timeout = 600
+nb_execution_excludepatterns = ["conformer.ipynb"]  # It downloads its data, and trains for minutes.
 
 
 def _fill_reference(app, name, source):

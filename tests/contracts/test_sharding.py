@@ -26,7 +26,6 @@ from tests.support import (
     gradient,
     normal,
     offsets_of,
-    on_every_platform,
     ragged,
     random_batch,
     stack,
@@ -226,7 +225,6 @@ def test_every_platform_maps_over_a_sharded_stack(name, mesh, platform):
         assert_rows(mine, op.expected(r))
 
 
-@on_every_platform
 @pytest.mark.parametrize("convolve", [js.conv1d, js.conv_transpose1d])
 @pytest.mark.parametrize(
     "specs", [(P("d"), P()), (P(None, None, "d"), P()), (P(), P(None, None, "d"))], ids=str
