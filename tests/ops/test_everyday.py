@@ -62,7 +62,7 @@ def test_appending_can_be_a_carry():
     assert lists(jax.lax.scan(append, start, jnp.array([8, 9]))[0]) == [[*s, 8, 9] for s in SEQS]
     assert not js.is_valid(jax.lax.scan(append, start, jnp.arange(4))[0])
     assert lists(js.concatenate([DEEP, DEEP], axis=0, capacity=(8, 12))) == DOCUMENTS * 2
-    assert js.concatenate([DEEP, DEEP], axis=1, capacity=(6, 12)).flat_values.shape == (12,)
+    assert js.concatenate([DEEP, DEEP], axis=2, capacity=(6, 12)).flat_values.shape == (12,)
 
 
 @both_ways

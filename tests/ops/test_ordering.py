@@ -71,11 +71,17 @@ def test_all_ops_agree_on_subnormal_numbers(dtype, length, platform):
 def test_no_nan_reaches_the_top_k_of_a_gpu_with_its_sign_set(dtype, monkeypatch):
     """XLA's kernel for a small k misorders those."""
     seen, top_k = [], jax.lax.top_k
-    monkeypatch.setattr(jax.lax, "top_k", lambda x, k: seen.append(x) or top_k(x, k))
+
+    def recorded(keys, k):
+        jax.debug.callback(seen.append, keys)
+        return top_k(keys, k)
+
+    monkeypatch.setattr(jax.lax, "top_k", recorded)
     x = np.array([np.nan, 1, -np.nan, np.inf, -np.inf, 0, -0.0], dtype)
-    with kernels_of("gpu"), jax.disable_jit():
+    with kernels_of("gpu"):
         for largest in (False, True):
             assert_close(js.top_k(x, 7, largest=largest).indices, order(x, largest))
-    keys = np.float32([x for x in seen if not isinstance(x, jax.core.Tracer)])
+    jax.effects_barrier()
+    keys = np.float32(seen)
     assert len(keys) == 2
     assert not np.signbit(keys[np.isnan(keys)]).any()
