@@ -11,9 +11,13 @@ from jaxseq._base.tracing.transforms import Tree, max_over_vmap, vary_branches, 
 
 def fori_loop(steps: int | Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
     """`lax.fori_loop` from zero, with an int32 counter."""
-    zero = jnp.int32(0)
-    carry = vary_carry(lambda carry: body(zero, carry), carry)
-    return cast(Tree, lax.fori_loop(zero, jnp.int32(steps), body, carry))
+    return for_range(jnp.int32(0), jnp.int32(steps), body, carry)
+
+
+def for_range(start: Array, stop: Array, body: Callable[[Array, Tree], Tree], carry: Tree) -> Tree:
+    """`lax.fori_loop`."""
+    carry = vary_carry(lambda carry: body(start, carry), carry)
+    return cast(Tree, lax.fori_loop(start, stop, body, carry))
 
 
 def while_loop(test: Callable[[Tree], Array], body: Callable[[Tree], Tree], carry: Tree) -> Tree:

@@ -128,7 +128,7 @@ def cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
 @custom_jvp
 def segment_product(x: Array, offsets: Array) -> Array:
     """`[N, ...]` to `[B, ...]`."""
-    return reduce(MULTIPLY, x, offsets)
+    return reduce(MULTIPLY, x, offsets, stored=False)
 
 
 @platform.traced_kernel(cpu=cpu.prefix_and_suffix_products)

@@ -63,13 +63,16 @@ def _order_key(largest: bool, read: Read, xs: Array, slots: Array, context: None
 _ORDER_KEYS = {largest: functools.partial(_order_key, largest) for largest in (False, True)}
 
 
-def extreme(xs: Array, offsets: Array, largest: bool, read: Read = _IDENTITY) -> Array:
+def extreme(
+    xs: Array, offsets: Array, largest: bool, read: Read = _IDENTITY, stored: bool = True
+) -> Array:
     """Each sequence's maximum or minimum, widened and without gradient. NaN wins.
 
-    `read` is a `jax.tree_util.Partial`.
+    `read` is a `jax.tree_util.Partial`, and `stored` is as for `reduce`.
     """
     xs, read = lax.stop_gradient((xs, read))
-    best = reduce(MAX if largest else MIN, xs, offsets, Partial(_ORDER_KEYS[largest], read))
+    term = Partial(_ORDER_KEYS[largest], read)
+    best = reduce(MAX if largest else MIN, xs, offsets, term, stored=stored)
     dtype = dtypes.accumulator(jax.eval_shape(read, xs)[0].dtype)
     if not dtypes.is_inexact(dtype):
         return best
@@ -103,15 +106,17 @@ def first_slot_of(best: Array, x: Array, offsets: Array) -> Array:
 
 
 @custom_jvp
-def segment_extreme(x: Array, offsets: Array, *, largest: bool) -> Array:
+def segment_extreme(x: Array, offsets: Array, *, largest: bool, stored: bool) -> Array:
     """`extreme` in the dtype of `x`. The first slot that holds it gets the whole gradient."""
-    return extreme(x, offsets, largest).astype(x.dtype)
+    return extreme(x, offsets, largest, stored=stored).astype(x.dtype)
 
 
-def _segment_extreme_jvp(primals: Any, tangents: Any, *, largest: bool) -> tuple[Array, Array]:
+def _segment_extreme_jvp(
+    primals: Any, tangents: Any, *, largest: bool, stored: bool
+) -> tuple[Array, Array]:
     (x, offsets), (x_dot, _) = primals, tangents
     x = materialize(x)
-    result = segment_extreme(x, offsets, largest=largest)
+    result = segment_extreme(x, offsets, largest=largest, stored=True)
     return result, gather_along(x_dot, first_slot_of(result, x, offsets))
 
 

@@ -13,7 +13,7 @@ from jaxseq._base.indexing import iota, row_count, take_rows, to_blocks, unsquee
 from jaxseq._base.tracing import platform
 from jaxseq._base.tracing.linear import linear
 from jaxseq._kernels.offsets.offset_math import expand, mask_tail
-from jaxseq._kernels.segment import cpu
+from jaxseq._kernels.segment import cpu, serial
 from jaxseq._kernels.segment.tiles import (
     ADD,
     Monoid,
@@ -27,8 +27,10 @@ from jaxseq._kernels.segment.tiles import (
 _MAX_WIDTH = 32
 
 
-@platform.kernel(serial=cpu.reduce_serially, cpu=cpu.reduce_unrolled)
-def _reduce(xs: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid) -> Array:
+@platform.kernel(serial=serial.reduce, cpu=cpu.reduce_unrolled)
+def _reduce(
+    xs: Any, offsets: Array, term: Term, context: Any, *, monoid: Monoid, stored: bool
+) -> Array:
     capacity, batch = row_count(xs), len(offsets) - 1
     width = tile_width(capacity, batch, _MAX_WIDTH)
     heads, tiles, tile_ids = plan(offsets, capacity, width)
@@ -51,7 +53,13 @@ def _widened(rows: Array, slots: Array, context: Any) -> Array:
 
 
 def reduce(
-    monoid: Monoid, xs: Any, offsets: Array, term: Term = _widened, context: Any = None
+    monoid: Monoid,
+    xs: Any,
+    offsets: Array,
+    term: Term = _widened,
+    context: Any = None,
+    *,
+    stored: bool = True,
 ) -> Array:
     """Reduces `term` over each sequence, without materializing it. Not differentiable.
 
@@ -62,27 +70,28 @@ def reduce(
         term: Maps rows of `xs` to the rows that are reduced. One that needs other arrays takes
             them as the arguments of a `jax.tree_util.Partial`.
         context: A pytree of `[B, ...]`, for `term`.
+        stored: Whether `xs` is in memory anyway. If not, a large one is fused with its producer.
     """
     term = term if isinstance(term, Partial) else Partial(term)
-    return _reduce(xs, offsets, term, context, monoid=monoid)
+    return _reduce(xs, offsets, term, context, monoid=monoid, stored=stored)
 
 
 def count(flags: Array, offsets: Array) -> Array:
     """`[B]`: how many of each sequence's `flags` are true."""
-    return reduce(ADD, flags.astype(jnp.int32), offsets)
+    return reduce(ADD, flags.astype(jnp.int32), offsets, stored=False)
 
 
 def _broadcast(x: Array, offsets: Array, capacity: int, dtype: Any) -> Array:
     return mask_tail(expand(x.astype(dtype), offsets, capacity), offsets)
 
 
-def _sum(x: Array, offsets: Array, dtype: Any) -> Array:
-    return reduce(ADD, x, offsets).astype(dtype)
+def _sum(x: Array, offsets: Array, dtype: Any, stored: bool = False) -> Array:
+    return reduce(ADD, x, offsets, stored=stored).astype(dtype)
 
 
-def segment_sum(x: Array, offsets: Array) -> Array:
-    """`[N, ...]` to `[B, ...]`, in the accumulator dtype. Differentiable."""
-    forward = functools.partial(_sum, dtype=dtypes.accumulator(x.dtype))
+def segment_sum(x: Array, offsets: Array, stored: bool = False) -> Array:
+    """`[N, ...]` to `[B, ...]`, in the accumulator dtype. Differentiable. See `reduce`."""
+    forward = functools.partial(_sum, dtype=dtypes.accumulator(x.dtype), stored=stored)
     transpose = functools.partial(_broadcast, capacity=len(x), dtype=x.dtype)
     return linear(forward, transpose, x, offsets)
 

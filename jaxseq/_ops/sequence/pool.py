@@ -16,6 +16,7 @@ from jaxseq._core.axes import INNERMOST, Axes, Default
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, V, unpack
 from jaxseq._core.roles import PerSequence, Shared
+from jaxseq._kernels import native
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.offsets.offset_math import fill_empty
 from jaxseq._kernels.scan.segment_scan import segment_product
@@ -28,12 +29,12 @@ _DENSE: dict[str, Any] = {"sum": jnp.sum, "mean": jnp.mean, "max": jnp.max, "min
 
 
 @op(cost=2)
-def _pool(r: Ragged, empty: Shared[Array], *, mode: str) -> PerSequence[Array]:
+def _pool(r: Ragged, empty: Shared[Array], *, mode: str, stored: bool) -> PerSequence[Array]:
     x, offsets = r.values, r.offsets
     if mode in ("max", "min"):
-        result = extremes.segment_extreme(x, offsets, largest=mode == "max")
+        result = extremes.segment_extreme(x, offsets, largest=mode == "max", stored=stored)
     else:
-        total = segment_sum(x.astype(empty.dtype), offsets)
+        total = segment_sum(x.astype(empty.dtype), offsets, stored and x.dtype == empty.dtype)
         result = normalize(total, offset_math.lengths(offsets), mode)
     return fill_empty(result.astype(empty.dtype), offsets, empty)
 
@@ -51,8 +52,10 @@ def _checked_pool(r: Any, name: str, mode: str, axis: Any = INNERMOST, empty: An
         checks.check_real(values.dtype, name)
     reduced = axes.parse(axis, r)
     fill = axes.as_empty(empty, dtypes.pool_dtype(values.dtype, mode), r, reduced)
-    kernel = _end if mode in ("first", "last") else _pool
-    return axes.reduce(kernel, r, reduced, fill, dense=_DENSE.get(mode), mode=mode)
+    if mode in ("first", "last"):
+        return axes.reduce(_end, r, reduced, fill, mode=mode)
+    options: Any = {"mode": mode, "stored": native.is_stored(values)}
+    return axes.reduce(_pool, r, reduced, fill, dense=_DENSE.get(mode), **options)
 
 
 @overload
@@ -199,7 +202,7 @@ def prod(r: Ragged[V], *, axis: Axes | Default = INNERMOST, empty: Values = 1) -
 
 @op(cost=2)
 def _any_or_all(r: Ragged, *, every: bool) -> PerSequence[Array]:
-    return extremes.extreme(r.values.astype(bool), r.offsets, largest=not every) > 0
+    return extremes.extreme(r.values.astype(bool), r.offsets, largest=not every, stored=False) > 0
 
 
 @overload

@@ -33,7 +33,7 @@ def _softmax(r: Ragged, *, log: bool) -> PerSlot[Array]:
     is_masked = maximum == -np.inf  # Nothing to normalize: neither subtract -inf nor divide by 0.
     shifted = subtract(scores, offsets, jnp.where(is_masked, 0, maximum), -np.inf)
     weights = jnp.exp(shifted)
-    total = jnp.where(is_masked, 1, segment_sum(weights, offsets))
+    total = jnp.where(is_masked, 1, segment_sum(weights, offsets, stored=not log))
     total = validity.mark_unreadable(total, offsets, len(x))
     if log:
         result = subtract(shifted, offsets, jnp.log(total), 0)
