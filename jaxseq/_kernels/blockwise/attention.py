@@ -30,12 +30,15 @@ from jaxseq._base.tracing.transforms import PyTree, custom_jvp
 from jaxseq._kernels.barrier import materialize
 from jaxseq._kernels.blockwise import tiles
 from jaxseq._kernels.blockwise.derivatives import jvp_from_backward
+from jaxseq._kernels.blockwise.in_place import Unread
 from jaxseq._kernels.blockwise.loop import ReduceLanes, Reduction, reduce_tiles
 from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling, Window
 from jaxseq._kernels.rearrange.ranges import Ranges
 
 # The bound on S - m. It is not zero, as `minimum` halves the derivative at a tie.
 _MAX_EXPONENT = 2**-10
+# With more query heads to a key head, a copy of the keys and values pays for itself.
+_MAX_IN_PLACE_GROUP = 16
 
 
 class _Softmax(NamedTuple):
@@ -93,9 +96,13 @@ class _Flash:
     precision: Any
     dtype: np.dtype  # For the operands of products.
 
-    def dot(self, tile: Tile, dtype: np.dtype, a: Array, b: Array, layout: str) -> Array:
+    def dot(self, tile: Tile, dtype: np.dtype, a: Array, b: Array | Unread, layout: str) -> Array:
         """`a @ b`, where "t" transposes an operand as in BLAS. A key head's queries are stacked."""
         groups, (heads, queries, _), wide = self.groups, a.shape, a.dtype
+        if isinstance(b, Unread):
+            multiply = b.scores if layout == "nt" else b.weighted_sum
+            product = multiply(a.reshape(groups, heads // groups * queries, a.shape[2]))
+            return product.reshape(heads, queries, product.shape[2])
         a, b = (tile.operand(x, dtype) for x in (a, b))
         a, b = (x.reshape(groups, len(x) // groups * x.shape[1], x.shape[2]) for x in (a, b))
         axes = {"nn": ([2], [1]), "nt": ([2], [2]), "tn": ([1], [1])}[layout]
@@ -180,7 +187,9 @@ def _like(inputs: Sides, statistics: int) -> Sides:
 @custom_jvp
 def _attend(pairs: SequencePairs, inputs: Sides, *, flash: _Flash) -> Any:
     """O, m and l."""
-    reduction = Reduction(flash.tiling, flash.init, flash.forward, flash.finish, flash.merge)
+    heads, groups = inputs.rows[0].shape[1], flash.groups
+    tiling = flash.tiling._replace(unread=2 if heads <= _MAX_IN_PLACE_GROUP * groups else 0)
+    reduction = Reduction(tiling, flash.init, flash.forward, flash.finish, flash.merge)
     return reduce_tiles(reduction, pairs, inputs, _like(inputs, statistics=2)).rows
 
 

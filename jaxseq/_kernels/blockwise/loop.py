@@ -21,10 +21,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxseq._base import dtypes, indexing
-from jaxseq._base.indexing import ceil_div, iota, put_rows, take_rows, where_rows
+from jaxseq._base.indexing import ceil_div, iota, put_rows, set_rows, take_rows, where_rows
 from jaxseq._base.tracing import loops, platform
 from jaxseq._base.tracing.transforms import PyTree, max_over_vmap
 from jaxseq._kernels.blockwise import cpu, schedule, tiles
+from jaxseq._kernels.blockwise.in_place import Unread
 from jaxseq._kernels.blockwise.schedule import Block, Schedule, StepShape
 from jaxseq._kernels.blockwise.tiles import Edge, SequencePairs, Sides, Tile, Tiling
 from jaxseq._kernels.offsets import offset_math
@@ -168,6 +169,42 @@ def _loop_over_blocks(lanes: _Lanes[State], blocks: Schedule, results: Sides) ->
     return loops.fori_loop(max_over_vmap(ceil_div(blocks.in_use, count)), iteration, results)
 
 
+def _loop_in_place(lanes: _Lanes[State], blocks: Schedule, results: Sides) -> Sides:
+    """Decoding on a CPU: one row at a time, against columns that are not copied."""
+    reduction, inputs, width = lanes.reduction, lanes.inputs, lanes.shape.width
+    buffers, others = (
+        inputs.columns[: reduction.tiling.unread],
+        inputs.columns[reduction.tiling.unread :],
+    )
+
+    def read(tree: PyTree, edge: Edge) -> PyTree:
+        return jax.tree.map(lambda x: dtypes.widen(tiles.as_block(_gather(x, edge))), tree)
+
+    def next_row(i: Array, results: Sides) -> Sides:
+        block = Block(*indexing.get_row(blocks.table, i))
+        slot = block.row_start + block.first_row
+        row = Edge(block.first_row[None], slot[None])
+        row_inputs = read(inputs.rows, row)
+
+        def next_tile(j: Array, state: State) -> State:
+            first = block.first_column + j * width
+            columns = tiles.edge(block.column_start, first, block.column_stop, width)
+            count = jnp.minimum(block.column_stop - first, width)
+            unread = [Unread(x, columns.slots, count) for x in buffers]
+            tile = Tile(row, columns, block.first_position[None], tensor_cores=False)
+            own = Sides(row_inputs, (*unread, *read(others, columns)), inputs.shared)
+            return reduction.step(state, tile, own)[0]
+
+        steps = ceil_div(block.column_stop - block.first_column, width)
+        done = reduction.finish(loops.fori_loop(steps, next_tile, reduction.init(lanes.zeros)))
+        rows = jax.tree.map(
+            lambda x, y: set_rows(x, tiles.as_rows(y), slot), results.rows, done.rows
+        )
+        return results._replace(rows=rows)
+
+    return loops.fori_loop(blocks.in_use, next_row, results)
+
+
 def _reduce_by_block(block_ids: Array, op: Callable[..., Array], x: Array, identity: Any) -> Array:
     """Gives each lane the reduction of `x` over its block. Unlike a scatter, in a fixed order."""
     return op(where_rows(block_ids[:, None] == block_ids[None], x[None], identity), 1)
@@ -211,11 +248,18 @@ def _loop(
     # A row is written once, so it need not be wide. But a CPU's scatter would widen all of them.
     if device.tensor_cores:
         results = results._replace(rows=jax.tree.map(jnp.zeros_like, like.rows))
-    batch, can_merge = len(pairs.rows.starts), reduction.merge is not None
-    shape = device.step_shape(reduction.tiling, batch, inputs, results, can_merge)
-    blocks = schedule.sorted_blocks(pairs, reduction.tiling, shape)
-    lanes = _Lanes(reduction, device, shape, inputs, zero_blocks(like, shape.height, shape.width))
-    results = (_loop_over_tiles if shape.split else _loop_over_blocks)(lanes, blocks, results)
+    tiling = reduction.tiling._replace(can_merge=reduction.merge is not None)
+    sizes = schedule.Sizes.of(pairs, inputs, results)
+    shapes = schedule.size_classes(
+        tiling, sizes, functools.partial(device.step_shape, tiling, sizes)
+    )
+    for shape, own in zip(shapes, schedule.by_class(pairs, tiling, shapes), strict=True):
+        lanes = _Lanes(
+            reduction, device, shape, inputs, zero_blocks(like, shape.height, shape.width)
+        )
+        run = _loop_over_tiles if shape.split else _loop_over_blocks
+        run = _loop_in_place if shape.in_place else run
+        results = run(lanes, schedule.sorted_blocks(own, tiling, shape), results)
     return cast(Sides, jax.tree.map(lambda x, y: x.astype(y.dtype), results, like))
 
 

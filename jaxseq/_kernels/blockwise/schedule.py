@@ -1,18 +1,27 @@
 """Which tiles each iteration of the loop takes, and how many at once."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
+from jaxseq._base import checks
 from jaxseq._base.indexing import ceil_div, iota, row_count, row_size, take_rows
 from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tiling
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.sort.stable import sort_by
 
 MAX_LANES = 128
+
+# An edge of a size class's tile is on average this many times that of the class before, and fits
+# at least this often into its buffer.
+_CLASS_RATIO, _MIN_TILES = 4, 3
+# A tile's time grows faster than its elements, as it leaves the cache.
+_COST_EXPONENT = 1.2
 
 # On an accelerator, a step holds this many times the elements of the operands, within bounds.
 _STEP_PER_OPERAND, _MIN_STEP, _MAX_STEP = 3, 2**21, 2**26
@@ -36,7 +45,7 @@ class Block(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """All blocks, with those of the most columns first."""
+    """All blocks. For several lanes, those of the most columns come first."""
 
     table: Array  # [blocks, fields of Block], so that one slice or gather reads all fields.
     in_use: Array  # How many there are. The rest of the table has no rows or columns.
@@ -49,7 +58,40 @@ class StepShape(NamedTuple):
     height: int
     width: int
     blocks: int  # The most blocks of rows that there can be.
+    elements: int  # How many numbers a lane holds, which is about what its step costs.
     split: bool = False  # Whether a block's tiles are spread over lanes.
+    in_place: bool = False  # Whether the columns are read where they lie, and not copied.
+
+
+class Sizes(NamedTuple):
+    """The static sizes from which a device picks its step."""
+
+    batch: int
+    rows: int  # The two capacities.
+    columns: int
+    row_size: int  # The numbers in a row of all inputs and results.
+    column_size: int
+    shared_size: int  # Of the results.
+    operand_size: int  # Of everything.
+
+    @staticmethod
+    def of(pairs: SequencePairs, inputs: Sides, results: Sides) -> "Sizes":
+        return Sizes(
+            batch=len(pairs.rows.starts),
+            rows=row_count(inputs.rows),
+            columns=row_count(inputs.columns),
+            row_size=row_size((inputs.rows, results.rows)),
+            column_size=row_size((inputs.columns, results.columns)),
+            shared_size=sum(x.size for x in jax.tree.leaves(results.shared)),
+            operand_size=sum(x.size for x in jax.tree.leaves((inputs, results))),
+        )
+
+
+class Lengths(NamedTuple):
+    """Those of the sequences that a step is made for."""
+
+    rows: float
+    columns: float
 
 
 def sorted_blocks(pairs: SequencePairs, tiling: Tiling, shape: StepShape) -> Schedule:
@@ -68,7 +110,7 @@ def sorted_blocks(pairs: SequencePairs, tiling: Tiling, shape: StepShape) -> Sch
     if window.right is not None:
         stop = jnp.minimum(position + height + window.right, columns)
     blocks = Block(row_start, first_row, rows, column_start, first, stop, position)
-    if not tiling.single_column:  # Unused blocks stay last, as the sort is stable.
+    if shape.lanes > 1 and not tiling.single_column:  # Unused blocks stay last: it is stable.
         _, blocks = sort_by(jnp.minimum(first - stop, 0), blocks)
     return Schedule(jnp.stack(blocks, 1), offsets[-1])
 
@@ -77,21 +119,56 @@ def power_of_two(size: float, limit: int) -> int:
     return min(1 << math.ceil(math.log2(max(size, 1))), limit)
 
 
-def one_lane(
-    tiling: Tiling, height: int, width: int, batch: int, inputs: Sides, results: Sides
-) -> tuple[StepShape, int]:
-    """A step with one tile of at most this size, and how many elements it holds."""
-    rows, columns = row_count(inputs.rows), row_count(inputs.columns)
-    height, width = min(height, rows), min(width, max(columns, 1))
+def one_lane(tiling: Tiling, height: int, width: int, sizes: Sizes) -> StepShape:
+    """A step with one tile of at most this size."""
+    height, width = min(height, sizes.rows), min(width, max(sizes.columns, 1))
     # Each sequence pads its last block with at most `height - 1` rows.
-    blocks = min(rows, (rows + batch * (height - 1)) // height)
-    elements = (
-        height * width * max(tiling.depth, 1)
-        + height * row_size((inputs.rows, results.rows))
-        + width * row_size((inputs.columns, results.columns))
-        + sum(x.size for x in jax.tree.leaves(results.shared))
-    )
-    return StepShape(lanes=1, height=height, width=width, blocks=blocks), elements
+    blocks = min(sizes.rows, (sizes.rows + sizes.batch * (height - 1)) // height)
+    elements = height * (width * max(tiling.depth, 1) + sizes.row_size) + width * sizes.column_size
+    return StepShape(1, height, width, blocks, elements + sizes.shared_size)
+
+
+def size_classes(
+    tiling: Tiling, sizes: Sizes, step_shape: Callable[[Lengths], StepShape]
+) -> list[StepShape]:
+    """A step for the mean sequence, and if that is short, one or two for longer ones.
+
+    Tiny or empty sequences lower the mean, and a long one among them would crawl in their tiles.
+    But each class is a loop to compile, so it must have much larger tiles than the one before.
+    """
+    mean = Lengths(sizes.rows / sizes.batch, sizes.columns / sizes.batch)
+    shapes = [step_shape(mean)]
+    for length in tiling.class_lengths:
+        rows = mean.rows if tiling.single_row else max(mean.rows, length)
+        columns = mean.columns if tiling.single_column else max(mean.columns, length)
+        shape, last = step_shape(Lengths(rows, columns)), shapes[-1]
+        growth = shape.height * shape.width / (last.height * last.width)
+        cut = [(shape.height, sizes.rows)] * (not tiling.single_row)
+        cut += [(shape.width, sizes.columns)] * (not tiling.single_column)
+        fits = all(_MIN_TILES * edge <= capacity for edge, capacity in cut)
+        if fits and growth >= _CLASS_RATIO ** len(cut):
+            shapes.append(shape)
+    return shapes
+
+
+def by_class(
+    pairs: SequencePairs, tiling: Tiling, shapes: Sequence[StepShape]
+) -> list[SequencePairs]:
+    """For each step, the sequences for which it is the cheapest. The others get no rows."""
+    if len(shapes) == 1:
+        return [pairs]
+    rows, columns, (left, right) = pairs.rows.lengths, pairs.columns.lengths, tiling.window
+
+    def cost(shape: StepShape) -> Array:
+        is_banded = left is not None and right is not None
+        band = min(left + right + shape.height, checks.MAX_SIZE) if is_banded else checks.MAX_SIZE
+        blocks = ceil_div(rows, shape.height).astype(jnp.float32)
+        steps = ceil_div(jnp.clip(columns, 1, band), shape.width).astype(jnp.float32)
+        return blocks * steps * np.float32(shape.elements**_COST_EXPONENT)
+
+    cheapest = lax.argmin(jnp.stack(list(map(cost, shapes))), 0, np.int32)
+    own_rows = (jnp.where(cheapest == i, rows, 0) for i in range(len(shapes)))
+    return [pairs._replace(rows=pairs.rows._replace(lengths=x)) for x in own_rows]
 
 
 def _is_decoding(tiling: Tiling, rows: float, columns: float) -> bool:
@@ -116,19 +193,14 @@ def _tile_shape(tiling: Tiling, rows: float, columns: float) -> tuple[int, int]:
     return power_of_two(height, tiling.max_height), power_of_two(width, max_width)
 
 
-def step_shape(
-    tiling: Tiling, batch: int, inputs: Sides, results: Sides, can_merge: bool
-) -> StepShape:
+def step_shape(tiling: Tiling, sizes: Sizes, lengths: Lengths) -> StepShape:
     """Steps as large as memory allows, since each waits for the host."""
-    rows, columns = row_count(inputs.rows), row_count(inputs.columns)
-    means = rows / batch, columns / batch
-    shape, per_lane = one_lane(tiling, *_tile_shape(tiling, *means), batch, inputs, results)
-    operands = sum(x.size for x in jax.tree.leaves((inputs, results)))
-    elements = min(max(_STEP_PER_OPERAND * operands, _MIN_STEP), _MAX_STEP)
-    lanes = max(elements // per_lane, 2 if tiling.single_row else 1)
+    shape = one_lane(tiling, *_tile_shape(tiling, *lengths), sizes)
+    elements = min(max(_STEP_PER_OPERAND * sizes.operand_size, _MIN_STEP), _MAX_STEP)
+    lanes = max(elements // shape.elements, 2 if tiling.single_row else 1)
     lanes = 2 ** round(math.log2(lanes))  # As the sizes of batches and caches usually are.
-    split = can_merge and _is_decoding(tiling, *means)
-    useful_lanes = shape.blocks + columns // shape.width if split else shape.blocks
+    split = tiling.can_merge and _is_decoding(tiling, *lengths)
+    useful_lanes = shape.blocks + sizes.columns // shape.width if split else shape.blocks
     return shape._replace(lanes=min(lanes, useful_lanes, MAX_LANES), split=split)
 
 

@@ -108,6 +108,10 @@ class Tiling(NamedTuple):
     min_edge: int  # On a CPU, a smaller tile is not worth its step.
     depth: int = 1  # How many numbers a tile holds for each pair.
     window: Window = Window()
+    class_lengths: tuple[int, ...] = (32, 256, 1024)  # Those that may get a tile of their own.
     # In a grouped product one side has a single slot in each sequence, which holds a whole matrix.
     single_row: bool = False
     single_column: bool = False
+    can_merge: bool = False  # Whether the states of two lanes merge, so that keys may be split.
+    # How many of the columns' inputs, from the first on, the step also takes as `Unread`.
+    unread: int = 0

@@ -1,0 +1,48 @@
+"""Products of one query with keys or values that are read where they lie, in a CPU's plain loop.
+
+Decoding uses each key once, so copying a tile for the library's product would double its time.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import get_row, reduce_pairwise, set_rows
+from jaxseq._base.tracing import loops
+
+_SIMD_LANES = 16
+
+
+class Unread(NamedTuple):
+    """A block `[G, S, D]` of `buffer`, which is `[N, G, D]`. Only its first `count` slots exist."""
+
+    buffer: Array
+    slots: Array
+    count: Array
+
+    def _row(self, j: Array) -> Array:
+        """`[G, 1, D]`."""
+        return dtypes.widen(get_row(self.buffer, get_row(self.slots, j)))[:, None]
+
+    def scores(self, q: Array) -> Array:
+        """`[G, R, D]` times the block's transpose: `[G, R, S]`."""
+        parts = max(q.shape[2] // math.gcd(q.shape[2], _SIMD_LANES), 1)
+
+        def score(j: Array, scores: Array) -> Array:
+            # A `reduce` alone would add up each head's products one by one.
+            lanes = reduce_pairwise(jnp.add, jnp.split(q * self._row(j), parts, 2))
+            return set_rows(scores, lanes.sum(2)[None], j)
+
+        zeros = jnp.zeros((len(self.slots), *q.shape[:2]), q.dtype)
+        return jnp.moveaxis(loops.fori_loop(self.count, score, zeros), 0, 2)
+
+    def weighted_sum(self, weights: Array) -> Array:
+        """`[G, R, S]` times the block: `[G, R, D]`."""
+        by_slot = jnp.moveaxis(weights, 2, 0)[..., None]
+        zeros = jnp.zeros((*weights.shape[:2], self.buffer.shape[2]), weights.dtype)
+        return loops.fori_loop(
+            self.count, lambda j, total: total + get_row(by_slot, j) * self._row(j), zeros
+        )
