@@ -1,5 +1,7 @@
 """A barrier that XLA's fusion on CPU respects."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -17,6 +19,8 @@ def loop_barrier(tree: Tree) -> Tree:
     jax 0.10 drops an `optimization_barrier` before it fuses, but late enough to hide that this
     loop takes no step. A loop's carry is always stored, and one that stays as it is is not copied.
     """
+    if jax.__version_info__ >= (0, 12, 2):
+        return cast(Tree, lax.optimization_barrier(tree))
     never = lax.optimization_barrier(jnp.zeros((), bool))
     _, stored = loops.while_loop(lambda carry: carry[0], lax.optimization_barrier, (never, tree))
     return stored

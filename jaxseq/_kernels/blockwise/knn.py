@@ -34,7 +34,7 @@ _ERROR_BOUND = 8
 # A round of refinement recomputes 2k distances of each query, within these bounds.
 _MIN_ROUND, _MAX_ROUND = 16, 64
 # Merging into the top k costs as much as hundreds of columns do, so tiles are wide.
-_TILING = Tiling(max_height=128, max_width=2048, min_edge=1024, depth=8, class_lengths=(128, 8192))
+_TILING = Tiling(max_height=128, max_width=2048, min_edge=1024, depth=8, class_starts=(20, 200))
 
 Parts = tuple[Array, ...]
 """Floats `[..., D]` that add up to the coordinates. Wide integers need two."""

@@ -250,10 +250,8 @@ def _loop(
         results = results._replace(rows=jax.tree.map(jnp.zeros_like, like.rows))
     tiling = reduction.tiling._replace(can_merge=reduction.merge is not None)
     sizes = schedule.Sizes.of(pairs, inputs, results)
-    shapes = schedule.size_classes(
-        tiling, sizes, functools.partial(device.step_shape, tiling, sizes)
-    )
-    for shape, own in zip(shapes, schedule.by_class(pairs, tiling, shapes), strict=True):
+    step_shape = functools.partial(device.step_shape, tiling, sizes)
+    for shape, own in schedule.size_classes(pairs, tiling, sizes, step_shape):
         lanes = _Lanes(
             reduction, device, shape, inputs, zero_blocks(like, shape.height, shape.width)
         )

@@ -1,7 +1,7 @@
 """Which tiles each iteration of the loop takes, and how many at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._base import checks
-from jaxseq._base.indexing import ceil_div, iota, row_count, row_size, take_rows
+from jaxseq._base.indexing import ceil_div, iota, row_count, row_size, take_rows, where_rows
 from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tiling
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.sort.stable import sort_by
@@ -20,8 +19,8 @@ MAX_LANES = 128
 # An edge of a size class's tile is on average this many times that of the class before, and fits
 # at least this often into its buffer.
 _CLASS_RATIO, _MIN_TILES = 4, 3
-# A tile's time grows faster than its elements, as it leaves the cache.
-_COST_EXPONENT = 1.2
+_CLASS_SPAN = 3  # A class's tile is made for this many times its shortest length.
+_MAX_COMPARED = 2**17  # Up to here, comparing every block with every offset compiles fastest.
 
 # On an accelerator, a step holds this many times the elements of the operands, within bounds.
 _STEP_PER_OPERAND, _MIN_STEP, _MAX_STEP = 3, 2**21, 2**26
@@ -58,7 +57,7 @@ class StepShape(NamedTuple):
     height: int
     width: int
     blocks: int  # The most blocks of rows that there can be.
-    elements: int  # How many numbers a lane holds, which is about what its step costs.
+    elements: int  # How many numbers a lane holds.
     split: bool = False  # Whether a block's tiles are spread over lanes.
     in_place: bool = False  # Whether the columns are read where they lie, and not copied.
 
@@ -98,10 +97,14 @@ def sorted_blocks(pairs: SequencePairs, tiling: Tiling, shape: StepShape) -> Sch
     """Cuts each sequence's rows into blocks. The table is padded to a multiple of the lanes."""
     height, size = shape.height, shape.blocks + -shape.blocks % shape.lanes
     offsets = offset_math.prefix_sums(ceil_div(pairs.rows.lengths, height))
-    expand = jax.vmap(offset_math.expand, (0, None, None))
-    fields = expand(jnp.stack([offsets[:-1], *pairs.rows, *pairs.columns]), offsets, size)
-    fields = offset_math.mask_tail(fields.T, offsets).T
-    first_block, row_start, rows, column_start, columns = fields
+    if size * len(offsets) <= _MAX_COMPARED:
+        ids = lax.argmax(iota(size)[:, None] < offsets[None, 1:], 1, np.int32)
+    else:
+        ids = offset_math.segment_ids(offsets, size)
+    fields = take_rows([offsets[:-1], *pairs.rows, *pairs.columns], ids)
+    first_block, row_start, rows, column_start, columns = (
+        offset_math.mask_tail(x, offsets) for x in fields
+    )
     first_row = (iota(size) - first_block) * height
     position = first_row + columns - rows  # The last row is aligned with the last column.
     first, stop, window = jnp.zeros_like(columns), columns, tiling.window
@@ -129,46 +132,33 @@ def one_lane(tiling: Tiling, height: int, width: int, sizes: Sizes) -> StepShape
 
 
 def size_classes(
-    tiling: Tiling, sizes: Sizes, step_shape: Callable[[Lengths], StepShape]
-) -> list[StepShape]:
+    pairs: SequencePairs, tiling: Tiling, sizes: Sizes, step_shape: Callable[[Lengths], StepShape]
+) -> list[tuple[StepShape, SequencePairs]]:
     """A step for the mean sequence, and if that is short, one or two for longer ones.
 
     Tiny or empty sequences lower the mean, and a long one among them would crawl in their tiles.
     But each class is a loop to compile, so it must have much larger tiles than the one before.
+    Each step comes with its own sequences. The others have no rows there.
     """
     mean = Lengths(sizes.rows / sizes.batch, sizes.columns / sizes.batch)
-    shapes = [step_shape(mean)]
-    for length in tiling.class_lengths:
-        rows = mean.rows if tiling.single_row else max(mean.rows, length)
-        columns = mean.columns if tiling.single_column else max(mean.columns, length)
-        shape, last = step_shape(Lengths(rows, columns)), shapes[-1]
-        growth = shape.height * shape.width / (last.height * last.width)
-        cut = [(shape.height, sizes.rows)] * (not tiling.single_row)
-        cut += [(shape.width, sizes.columns)] * (not tiling.single_column)
-        fits = all(_MIN_TILES * edge <= capacity for edge, capacity in cut)
-        if fits and growth >= _CLASS_RATIO ** len(cut):
-            shapes.append(shape)
-    return shapes
+    is_cut = np.array([not tiling.single_row, not tiling.single_column])
+    shape, rows, classes = step_shape(mean), pairs.rows.lengths, []
 
+    def with_rows(lengths: Array) -> SequencePairs:
+        return pairs._replace(rows=pairs.rows._replace(lengths=lengths))
 
-def by_class(
-    pairs: SequencePairs, tiling: Tiling, shapes: Sequence[StepShape]
-) -> list[SequencePairs]:
-    """For each step, the sequences for which it is the cheapest. The others get no rows."""
-    if len(shapes) == 1:
-        return [pairs]
-    rows, columns, (left, right) = pairs.rows.lengths, pairs.columns.lengths, tiling.window
-
-    def cost(shape: StepShape) -> Array:
-        is_banded = left is not None and right is not None
-        band = min(left + right + shape.height, checks.MAX_SIZE) if is_banded else checks.MAX_SIZE
-        blocks = ceil_div(rows, shape.height).astype(jnp.float32)
-        steps = ceil_div(jnp.clip(columns, 1, band), shape.width).astype(jnp.float32)
-        return blocks * steps * np.float32(shape.elements**_COST_EXPONENT)
-
-    cheapest = lax.argmin(jnp.stack(list(map(cost, shapes))), 0, np.int32)
-    own_rows = (jnp.where(cheapest == i, rows, 0) for i in range(len(shapes)))
-    return [pairs._replace(rows=pairs.rows._replace(lengths=x)) for x in own_rows]
+    for shortest in tiling.class_starts:
+        larger = step_shape(Lengths(*np.maximum(mean, is_cut * _CLASS_SPAN * shortest)))
+        edges = np.array([larger.height, larger.width])
+        fits = (is_cut * _MIN_TILES * edges <= [sizes.rows, sizes.columns]).all()
+        if fits and edges.prod() >= shape.height * shape.width * _CLASS_RATIO ** is_cut.sum():
+            area = rows.astype(jnp.float32) * pairs.columns.lengths.astype(jnp.float32)
+            is_long = area >= float(shortest ** is_cut.sum())
+            if shape.split or shape.in_place:  # These are made for any number of columns.
+                is_long &= rows > shape.height
+            classes.append((shape, with_rows(where_rows(~is_long, rows))))
+            shape, rows = larger, where_rows(is_long, rows)
+    return [*classes, (shape, with_rows(rows))]
 
 
 def _is_decoding(tiling: Tiling, rows: float, columns: float) -> bool:

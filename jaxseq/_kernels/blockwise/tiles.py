@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
     min_edge: int  # On a CPU, a smaller tile is not worth its step.
     depth: int = 1  # How many numbers a tile holds for each pair.
     window: Window = Window()
-    class_lengths: tuple[int, ...] = (32, 256, 1024)  # Those that may get a tile of their own.
+    class_starts: tuple[int, ...] = (11, 45, 256)  # The lengths from which a larger tile pays.
     # In a grouped product one side has a single slot in each sequence, which holds a whole matrix.
     single_row: bool = False
     single_column: bool = False
