@@ -8,6 +8,9 @@ from jax import Array
 WIDE_LOOPS = jax.__version_info__ >= (0, 12)
 """Whether XLA compiles a loop over rows of any width. Before, a step had to touch under 1 KB."""
 
+NARROW_ROW = 48
+"""LLVM unrolls a loop over up to this many numbers into scalar code, unless it is masked."""
+
 # A loop runs on one core. Beyond this many, large buffers are left to kernels that use them all.
 _MAX_CORES = 4
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

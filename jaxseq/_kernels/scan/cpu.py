@@ -3,16 +3,25 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxseq._base.indexing import from_blocks, iota, row_count, to_blocks, where_rows
+from jaxseq._base import dtypes
+from jaxseq._base.indexing import (
+    from_blocks,
+    get_row,
+    iota,
+    row_count,
+    set_rows,
+    slice_rows,
+    to_blocks,
+    where_rows,
+)
 from jaxseq._base.tracing import loops
-from jaxseq._kernels.offsets import cpu as serial
 from jaxseq._kernels.offsets import offset_math
 
 _MAX_WIDTH = 128  # A float32 sum of this many terms does not drift.
@@ -71,8 +80,37 @@ def associative_scan(combine: Combine, xs: Any, offsets: Array, reverse: bool) -
     return _scan(combine, xs, positions, reverse)
 
 
+class _Running(NamedTuple):
+    total: Array
+    sums: Array
+
+
 def cumsum(x: Array, offsets: Array, *, reverse: bool) -> Array:
-    return serial.cumsum(x, offset_math.start_flags(offsets, len(x), reverse), reverse)
+    """A loop over each sequence's rows, with a float64 total. The tail is zero."""
+    batch = len(offsets) - 1
+    flat = x.reshape(len(x), -1) if x.ndim > 2 else x  # LLVM vectorizes only the innermost axis.
+
+    def next_sequence(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        edge, sums = carry  # Where the last sequence ended. In reverse, all of them run backward.
+        # Clamped, so that no slot is read twice on invalid offsets.
+        if reverse:
+            start, stop = jnp.clip(get_row(offsets, batch - 1 - i), 0, edge), edge
+        else:
+            start, stop = edge, jnp.clip(get_row(offsets, i + 1), edge, len(x))
+
+        def add_row(j: Array, running: _Running) -> _Running:
+            slot = start + (stop - 1 - j) if reverse else j
+            total = running.total + slice_rows(flat, slot, 1).astype(running.total.dtype)
+            return _Running(total, set_rows(running.sums, total.astype(x.dtype), slot))
+
+        zero = jnp.zeros((1, *flat.shape[1:]), dtypes.double(x.dtype))
+        done = loops.for_range(start, stop, add_row, _Running(zero, sums))
+        return start if reverse else stop, done.sums
+
+    with jax.enable_x64(True):
+        first = jnp.clip(offsets[-1], 0, len(x)) if reverse else jnp.int32(0)
+        init = first, jnp.zeros_like(flat)
+        return loops.fori_loop(batch, next_sequence, init)[1].reshape(x.shape)
 
 
 def prefix_and_suffix_products(x: Array, offsets: Array, ids: Array) -> list[Array]:

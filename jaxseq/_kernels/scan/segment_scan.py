@@ -106,16 +106,15 @@ def _blocked_scan(monoid: Monoid, x: Array, ids: Array, reverse: bool = False) -
 
 @platform.kernel(serial=cpu.cumsum)
 def _inclusive_sum(x: Array, offsets: Array, *, reverse: bool) -> Array:
-    return _blocked_scan(ADD, x, offset_math.segment_ids(offsets, len(x)), reverse)
+    sums = _blocked_scan(ADD, x, offset_math.segment_ids(offsets, len(x)), reverse)
+    return offset_math.mask_tail(sums, offsets)
 
 
 def _cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:
     if x.size == 0:
         return x
     sums = _inclusive_sum(dtypes.widen(x), offsets, reverse=reverse).astype(x.dtype)
-    if exclusive:
-        return shift(sums, offsets, 0, reverse)
-    return offset_math.mask_tail(sums, offsets)
+    return shift(sums, offsets, 0, reverse) if exclusive else sums
 
 
 def cumsum(x: Array, offsets: Array, reverse: bool, exclusive: bool) -> Array:

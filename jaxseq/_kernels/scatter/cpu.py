@@ -20,11 +20,14 @@ from jaxseq._base.indexing import (
     put_rows,
     row_count,
     row_size,
+    set_rows,
+    slice_rows,
     take_rows,
     unsqueeze_to,
     where_rows,
 )
 from jaxseq._base.tracing import loops, platform
+from jaxseq._kernels import native
 from jaxseq._kernels.barrier.cpu import barrier_if_large
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.scatter import sparse
@@ -67,6 +70,18 @@ def in_chunks(
     return run(result, chunks * size, rest) if rest else result
 
 
+def _add_row_by_row(total: Array, index: Array, updates: Updates) -> Array:
+    """Computes each update where it is added, and so stores none."""
+
+    def add(i: Array, total: Array) -> Array:
+        at, args = jax.tree.map(lambda x: slice_rows(x, i, 1), (index, updates.args))
+        row = slice_rows(total, at[0], 1)
+        added = row + updates.fn(args).astype(total.dtype)
+        return set_rows(total, where_rows(in_range(at, len(total)), added, row), at[0])
+
+    return loops.fori_loop(len(index), add, total)
+
+
 def put_updates(
     total: Array, index: Array, updates: Updates, *, how: str = "add", ordered: bool = False
 ) -> Array:
@@ -76,6 +91,9 @@ def put_updates(
 
     if not jax.tree.leaves(updates.fn) and updates.args.dtype == total.dtype:  # Already in memory.
         return put(total, 0, (index, updates.args))
+    is_wide = row_size(total) > native.NARROW_ROW
+    if is_wide and how == "add" and native.suits(len(index) * row_size(total)):
+        return _add_row_by_row(total, index, updates)
     return in_chunks(put, total, (index, updates.args), row_size(total))
 
 

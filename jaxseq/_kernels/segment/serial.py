@@ -1,16 +1,14 @@
 """Segmented reductions on CPU, as the loop that one would write in C.
 
-    for each sequence:
-        for each chunk of it:       # Only a sum of floats has more than one.
-            for each step:          # A row, or enough narrow ones to fill a SIMD vector.
-                partial ⊕= terms
-            total ⊕= partial        # In float64, so that a long sum does not drift.
+    for each chunk of each sequence:    # Only a sum of floats has more than one.
+        for each step:                  # A row, or enough narrow ones to fill a SIMD vector.
+            partial ⊕= terms
+        total ⊕= partial                # In float64, so that a long sum does not drift.
 
 XLA compiles the whole nest to one native function. That runs on one core and reads its operand
 from memory, where the tiles of `cpu` run on all cores and fuse with what computes theirs.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -32,9 +30,8 @@ from jaxseq._base.tracing import loops, platform
 from jaxseq._kernels import native
 from jaxseq._kernels.segment.tiles import ADD, Monoid, Term
 
-# LLVM unrolls a loop over up to `_NARROW_ROW` numbers into scalar code, unless it is masked and
-# covers a vector. With a wider vector, jax 0.10 does not compile the nest as a whole.
-_NARROW_ROW, _VECTOR_BYTES = 48, 128
+# LLVM unrolls a narrower vector, and with a wider one jax 0.10 does not compile the nest whole.
+_VECTOR_BYTES = 128
 _SMALL = 128  # Up to this capacity, only the time to compile matters.
 # Each sequence ends in a mispredicted branch. With scalars, tiles win from this many sequences on.
 _MAX_SCALAR_BATCH = 2**14
@@ -49,7 +46,7 @@ def _term_type(xs: Any, term: Term, context: Any) -> Any:
 
 def _rows_per_step(xs: Any, batch: int, like: Any) -> int:
     """One, unless the rows are narrow and the mean sequence fills half a vector."""
-    if like.size > _NARROW_ROW:
+    if like.size > native.NARROW_ROW:
         return 1
     itemsize = max(4, *(x.dtype.itemsize for x in [like, *jax.tree.leaves(xs)]))
     width = max(-(-_VECTOR_BYTES // (itemsize * like.size)), 2)
@@ -80,52 +77,47 @@ def _unflatten(flat: Any, like: Any, count: int) -> Any:
     return jax.tree.map(lambda x, y: x.reshape(count, *y.shape[1:]), flat, like)
 
 
-class _Progress(NamedTuple):
-    slot: Array  # The first one that has not been read.
-    result: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sequence:
-    """The reduction of one sequence's slots, to a flattened row."""
+class _Step(NamedTuple):
+    """How the inner loop reads a sequence."""
 
     monoid: Monoid
     xs: Any
     term: Term
-    context: Any  # The sequence's own, once for each row of a step.
-    width: int  # The rows in a step.
-    identity: np.ndarray  # A flattened row of them.
+    width: int  # Its rows.
+    like: Any  # One slot's term.
 
-    def terms(self, first: Array) -> Array:
+    def terms(self, first: Array, context: Any) -> Array:
         rows = _unflatten(_flat_rows(self.xs, first, self.width), self.xs, self.width)
-        return self.term(rows, first + iota(self.width), self.context).ravel()
+        return self.term(rows, first + iota(self.width), context).ravel()
 
-    def reduce(self, start: Array, stop: Array) -> Array:
-        combine, width, features = self.monoid.combine, self.width, self.identity.size
-        lanes = jnp.full(width * features, self.identity[0])
+    def reduce(self, start: Array, stop: Array, context: Any) -> Array:
+        """The slots from `start` to `stop`, as one flattened row."""
+        combine, width, features = self.monoid.combine, self.width, self.like.size
+        identity = np.asarray(self.monoid.identity(self.like.dtype), self.like.dtype)
+        lanes = jnp.full(width * features, identity)
         if width == 1:
-            return loops.for_range(start, stop, lambda i, x: combine(x, self.terms(i)), lanes)
+            return loops.for_range(
+                start, stop, lambda i, lanes: combine(lanes, self.terms(i, context)), lanes
+            )
 
-        def step(progress: _Progress) -> _Progress:
-            slot, lanes = progress
+        def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            slot, lanes = carry
             first = jnp.minimum(slot, row_count(self.xs) - width)  # The last step moves back.
             end, lane = slot + jnp.minimum(stop - slot, width), iota(width * features)
             is_new = (lane >= (slot - first) * features) & (lane < (end - first) * features)
-            terms = jnp.where(is_new, self.terms(first), self.identity[0])
-            return _Progress(end, combine(lanes, terms))
+            return end, combine(lanes, jnp.where(is_new, self.terms(first, context), identity))
 
-        done = loops.while_loop(lambda x: x.slot < stop, step, _Progress(start, lanes))
-        return reduce_pairwise(combine, list(done.result.reshape(width, features)))
+        _, lanes = loops.while_loop(lambda carry: carry[0] < stop, step, (start, lanes))
+        return reduce_pairwise(combine, list(lanes.reshape(width, features)))
 
-    def sum_in_chunks(self, start: Array, stop: Array) -> Array:
-        def add_chunk(progress: _Progress) -> _Progress:
-            slot, total = progress
-            end = slot + jnp.minimum(stop - slot, _STEPS_PER_CHUNK * self.width)
-            return _Progress(end, total + self.reduce(slot, end).astype(total.dtype))
 
-        zeros = jnp.zeros(self.identity.size, dtypes.double(self.identity.dtype))
-        done = loops.while_loop(lambda x: x.slot < stop, add_chunk, _Progress(start, zeros))
-        return done.result.astype(self.identity.dtype)
+class _Progress(NamedTuple):
+    """Where the next chunk starts, and what has been reduced so far."""
+
+    sequence: Array
+    slot: Array
+    total: Array | None  # Of the sequence's earlier chunks.
+    results: Array
 
 
 @platform.only_if(_applies)
@@ -136,22 +128,29 @@ def reduce(
         xs = dtypes.widen(xs)  # jax 0.10 would do it again in every step.
     size, batch = row_count(xs), len(offsets) - 1
     like = jax.eval_shape(_term_type, xs, term, context)
-    identity = np.full(like.size, monoid.identity(like.dtype), like.dtype)
-    width = _rows_per_step(xs, batch, like)
-    is_inexact_sum = monoid is ADD and dtypes.double(like.dtype) != like.dtype
-    may_drift = is_inexact_sum and size > _STEPS_PER_CHUNK * width
+    step = _Step(monoid, xs, term, _rows_per_step(xs, batch, like), like)
+    copies, chunk = step.width if like.size > 1 else 1, _STEPS_PER_CHUNK * step.width
+    may_drift = monoid is ADD and dtypes.double(like.dtype) != like.dtype and size > chunk
 
-    def next_sequence(i: Array, progress: _Progress) -> _Progress:
-        start, results = progress
-        # Clamped, so that no slot is read twice on invalid offsets.
-        stop = lax.clamp(start, get_row(offsets, i + 1), np.int32(size))
-        own = jax.tree.map(lambda x: jnp.tile(x, width), _flat_rows(context, i, 1))
-        if width > 1 and like.size > 1:  # Fused into a step, the tiling would not be vectorized.
-            own = lax.optimization_barrier(own)
-        sequence = _Sequence(monoid, xs, term, _unflatten(own, context, width), width, identity)
-        result = (sequence.sum_in_chunks if may_drift else sequence.reduce)(start, stop)
-        return _Progress(stop, set_rows(results, result[None], i))
+    def next_chunk(progress: _Progress) -> _Progress:
+        sequence, start, total, results = progress
+        # Clamped, so that the loop ends on invalid offsets too.
+        end = lax.clamp(start, get_row(offsets, sequence + 1), np.int32(size))
+        stop = start + jnp.minimum(end - start, chunk) if may_drift else end
+        own = _flat_rows(context, sequence, 1)
+        if copies > 1:  # Broadcast within a step, a row would not be vectorized.
+            own = lax.optimization_barrier(jax.tree.map(lambda x: jnp.tile(x, copies), own))
+        result = step.reduce(start, stop, _unflatten(own, context, copies))
+        if total is not None:
+            is_first = start == get_row(offsets, sequence)
+            result = total = jnp.where(is_first, 0, total) + result.astype(total.dtype)
+        results = set_rows(results, result.astype(like.dtype)[None], sequence)
+        return _Progress(sequence + (stop == end).astype(jnp.int32), stop, total, results)
 
     with jax.enable_x64(True):
-        init = _Progress(jnp.int32(0), jnp.zeros((batch, like.size), like.dtype))
-        return loops.fori_loop(batch, next_sequence, init).result.reshape(batch, *like.shape[1:])
+        total = jnp.zeros(like.size, dtypes.double(like.dtype)) if may_drift else None
+        init = _Progress(
+            jnp.int32(0), jnp.int32(0), total, jnp.zeros((batch, like.size), like.dtype)
+        )
+        done = loops.while_loop(lambda progress: progress.sequence < batch, next_chunk, init)
+        return done.results.reshape(batch, *like.shape[1:])
