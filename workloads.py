@@ -45,6 +45,12 @@ def qkv(count, mean, heads, size, dtype="float32"):
     return (ragged(count, mean, heads, size, dtype=dtype),) * 3
 
 
+def giant_among_tiny(count, giant, *row, dtype="float32"):
+    """Sequences of 2, after one of length `giant`."""
+    offsets = np.append(0, giant + 2 * np.arange(count + 1)).astype("int32")
+    return (js.Ragged.unchecked(array(int(offsets[-1]), *row, dtype=dtype), offsets),) * 3
+
+
 def cached(count, mean, heads, groups, size, dtype="float32", equal=False):
     cache = ragged(count, mean, groups, size, dtype=dtype, equal=equal)
     return ragged(count, 1, heads, size, dtype=dtype, equal=True), cache, cache
@@ -104,6 +110,9 @@ WORKLOADS = {
         h100=(256, 28, 12, 32),
         large=(256, 28, 12, 32),
     ),
+    "attention, one long among tiny": Workload(
+        js.attention, giant_among_tiny, bench=(4000, 8000, 4, 32), h100=(4000, 8000, 4, 32)
+    ),
     "attention, passages": Workload(js.attention, qkv, bench=(56, 140, 12, 64)),
     "attention, long": Workload(js.attention, qkv, bench=(3, 1500, 8, 64)),
     "matmul": Workload(
@@ -126,6 +135,9 @@ WORKLOADS = {
     "top_k, large k": Workload(partial(js.top_k, k=1024), array, bench=(32, 128_000)),
     "sum": Workload(js.sum, ragged, **ROWS, h100=(4096, 64, 128)),
     "sum, scalars": Workload(js.sum, ragged, bench=(65_536, 64), large=(4096, 256)),
+    "sum, narrow rows": Workload(js.sum, ragged, bench=(16_384, 64, 8)),
+    "sum, short sequences": Workload(js.sum, ragged, bench=(40_000, 6, 64)),
+    "mean, a model's size": Workload(js.mean, ragged, bench=(128, 40, 768)),
     "max": Workload(js.max, ragged, **ROWS),
     "reverse": Workload(js.reverse, ragged, bench=(4096, 64, 16), large=(4096, 64, 16)),
     "embedding_bag": Workload(

@@ -138,6 +138,23 @@ def bias_by_time(shape):
     return Case(args, with_gradient(biased), None, peers)
 
 
+@workload("attention, 8000 slots among 2000 empty sequences", shapes=(), others=[0] * 2000)
+@workload("attention, 8000 slots among 4000 sequences of 2", shapes=(), others=[2] * 4000)
+def long_among_tiny(others):
+    fn, (_, giant, *row) = listed("attention, one long among tiny")
+    x = jnp.asarray(normal(giant + sum(others), *row))
+    parts = js.from_lengths(x[:giant], [giant]), js.from_lengths(x[giant:], others)
+
+    def attend(r):
+        return fn(r, r, r).values
+
+    apart = functools.partial(
+        jax.jit(lambda *parts: jnp.concatenate([*map(attend, parts)])), *parts
+    )
+    whole = js.from_lengths(x, [giant, *others])
+    return Case((whole,), attend, None, {"itself on the two parts apart": apart})
+
+
 @workload(
     "decoding step, 16 x 2048 slots 8x64, 6% full, bfloat16",
     must=0.2,
@@ -146,7 +163,7 @@ def bias_by_time(shape):
     dtype="bfloat16",
 )
 @workload("decoding step, 16 x 2048 slots 8x64, 6% full", must=0.2, shapes=(), share=0.06)
-@workload("decoding step, 16 x 2048 slots 8x64, 98% full", must=1.2, shapes=(), share=0.98)
+@workload("decoding step, 16 x 2048 slots 8x64, 98% full", must=2.0, shapes=(), share=0.98)
 def decoding(share, dtype="float32", batch=16, room=2048, heads=8, size=64):
     filled = jnp.full(batch, int(share * room))
     new = [jnp.asarray(normal(batch, heads, size, seed=i), dtype) for i in range(3)]

@@ -28,6 +28,8 @@ def padded_attention(q, k, v, real, causal):
 
 
 def obvious_pool(r, mode):
+    if mode == "mean":
+        return obvious_pool(r, "sum") / jnp.maximum(jnp.diff(r.offsets), 1)[:, None]
     segment = {"sum": jax.ops.segment_sum, "max": jax.ops.segment_max}[mode]
     wide = r.values.astype(jnp.float32)
     return segment(wide, obvious_ids(r), len(r), indices_are_sorted=True).astype(r.dtype)

@@ -15,6 +15,10 @@ JOBS = {
     },
     "Pooling": {
         "`sum` of wide rows": r"sum (bf16 )?\[",
+        "`sum` of narrow rows": r"sum of narrow",
+        "`sum` of short sequences": r"sum of short",
+        "`sum` of a product": r"sum of squares",
+        "`mean` at a model's size": r"mean of",
         "`max` of wide rows": r"max \[",
         "gradients of `sum` and `max`": r"(sum|max) gradient",
         "`sum` of scalars": r"sum \S+ scalars",

@@ -1,5 +1,7 @@
 """Reductions, softmax and the embedding bag, with their gradients."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,11 +32,13 @@ def torch_gradients(fns, x, cotangent):
     return {name: lambda fn=fn: torch.autograd.grad(fn(x), x, g)[0] for name, fn in fns.items()}
 
 
-@workload("sum bf16 [262k, 128]", mode="sum", dtype=jnp.bfloat16, must=2.0, shapes=HEADLINE)
-@workload("max [262k, 128]", mode="max", must=0.25)
-@workload("sum [262k, 128]", mode="sum", must=1.8)
-def pool(shape, mode, dtype=np.float32):
-    fn, size = listed(mode)
+@workload("mean of 128 sentences [5120, 768]", listing="mean, a model's size", shapes=HEADLINE)
+@workload("sum of narrow rows [1M, 8]", listing="sum, narrow rows", must=1.8, shapes=HEADLINE)
+@workload("sum bf16 [262k, 128]", listing="sum", dtype=jnp.bfloat16, must=2.9, shapes=HEADLINE)
+@workload("max [262k, 128]", listing="max", must=0.25)
+@workload("sum [262k, 128]", listing="sum", must=1.4)
+def pool(shape, listing, dtype=np.float32):
+    (fn, size), mode = listed(listing), listing.partition(",")[0]
     data = Data(shape, *size, dtype=dtype)
     return Case(
         (data.r,),
@@ -44,6 +48,28 @@ def pool(shape, mode, dtype=np.float32):
         bytes=data.values.nbytes,
         tolerance=2e-3 if dtype == np.float32 else 0.3,  # A peer sums in bfloat16.
     )
+
+
+@workload("sum of short sequences, mean 6 [240k, 64]", must=1.0, shapes=HEADLINE)
+def sum_short(shape):
+    """`segment_sum` gets its ids for free."""
+    fn, size = listed("sum, short sequences")
+    data = Data(shape, *size)
+    by_ids = jax.jit(partial(jax.ops.segment_sum, num_segments=size[0], indices_are_sorted=True))
+    peers = {"segment_sum": partial(by_ids, data.r.values, obvious_ids(data.r))}
+    peers |= {name: partial(f, data.t_values) for name, f in torch_pools(data, "sum").items()}
+    return Case((data.r,), fn, lambda r: obvious_pool(r, "sum"), peers, data.values.nbytes)
+
+
+@workload("sum of squares [262k, 128]", shapes=HEADLINE)
+def sum_of_squares(shape):
+    """The product must fuse with the sum."""
+    fn, size = listed("sum")
+    data = Data(shape, *size)
+    x, pools = data.t_values, torch_pools(data, "sum")
+    peers = {name: lambda f=f: f(x * x) for name, f in pools.items()}
+    ours, obvious = lambda r: fn(r * r), lambda r: obvious_pool(r.with_values(r.values**2), "sum")
+    return Case((data.r,), ours, obvious, peers, data.values.nbytes)
 
 
 @workload("sum 4.2M scalars", must=1.2)

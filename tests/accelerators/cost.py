@@ -7,6 +7,7 @@ a fixed minimum. Each wait for the host adds a round trip. A real device can onl
 import collections
 import contextlib
 import dataclasses
+import inspect
 import re
 import statistics
 import zlib
@@ -104,7 +105,9 @@ def _each_loop(run):
     """Gives every loop a name that is the same in every trace, and has `run` run it."""
 
     def repeat(steps, step, carry):
-        signature = f"{step.__qualname__}{jax.tree.map(jnp.shape, carry)}"
+        # The loops of two size classes differ only in their tiles.
+        tiles = getattr(inspect.getclosurevars(step).nonlocals.get("lanes"), "shape", None)
+        signature = f"{step.__qualname__}{jax.tree.map(jnp.shape, carry)}{tiles}"
         name = f"loop{zlib.crc32(signature.encode())}"
         with jax.named_scope(name):
             return run(name, steps, step, carry)

@@ -18,6 +18,7 @@ LIMITS = {
     "attention, decoding": [(2280, 6)],
     "attention, decoding one request": [(910, 3)],
     "attention, sentences": [(1250, 13), (3290, 26)],
+    "attention, one long among tiny": [(10**6, 1000)],
     "matmul": [(3530, 7), (13_300, 31)],
     "softmax": [(75, 0)],
     "top_k, ragged": [(71, 0)],

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxseq as js
+from jaxseq._kernels import native
 from tests.support import total
 
 
@@ -61,6 +62,20 @@ def test_scratch_is_under_8_times_the_input(name, scale):
     fn, (count, capacity, *row) = CASES[name]
     r = batch(count * scale, capacity * scale, *row)
     assert scratch(fn, r) <= 8 * size(r)
+
+
+@pytest.mark.parametrize("reduce", [js.sum, js.mean, js.max])
+def test_a_large_product_is_not_stored_before_it_is_pooled(reduce):
+    r = batch(*WIDE)
+    assert scratch(lambda r: reduce(r * r), r) <= size(r) / 4
+
+
+@pytest.mark.skipif(not native.suits(2**30), reason="Here large inputs go through tiles.")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_argument_is_pooled_and_a_cache_is_read_with_no_copy(dtype):
+    assert scratch(js.sum, batch(*WIDE, dtype=dtype)) <= 2 * size(shaped(4096, 128))
+    q, cache = batch(16, 16, 8, 64, dtype=dtype), batch(16, 2**15, 8, 64, dtype=dtype)
+    assert scratch(js.attention, q, cache, cache) < size(shaped(128, 8, 64))  # One tile of keys.
 
 
 def test_the_gram_of_one_tile_keeps_no_running_sum():

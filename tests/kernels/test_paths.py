@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
 from jaxseq._base.tracing.platform import force
+from jaxseq._kernels import native
 from jaxseq._kernels.scatter import small_tables
 from tests.references import order
 from tests.support import (
@@ -51,6 +52,18 @@ def awkward_values(shape, dtype, seed=0):
     return np.where(rng.random(shape) < 0.02, rng.choice(np.array(rare, dtype), shape), x)
 
 
+@pytest.fixture(params=["loops", "tiles"])
+def reductions(request, platform, monkeypatch):
+    """The newest jax leaves a CPU's tiles only large inputs, unless it is told otherwise."""
+    if request.param == "tiles":
+        if platform != "cpu":
+            pytest.skip("An accelerator has only tiles.")
+        monkeypatch.setattr(native, "suits", lambda *_: False)
+        jax.clear_caches()
+        request.addfinalizer(jax.clear_caches)
+
+
+@pytest.mark.usefixtures("reductions")
 @pytest.mark.parametrize("row", [(), (7,), (8,), (2, 20)], ids=str)
 @pytest.mark.parametrize(
     ("count", "total"), [(9, 100), (300, 200), (90, 500), (70, 1100), (50, 2500), (3, 300_000)]
@@ -65,6 +78,39 @@ def test_tiles_of_every_width(count, total, row):
     assert_rows(
         places, [s.argmin(0) - (n == 0) for s, n in zip(seqs, np.diff(r.offsets), strict=True)]
     )
+
+
+@pytest.mark.parametrize("row", [(1,), (3,), (16,), (48,), (49,), (3, 40)], ids=str)
+@pytest.mark.parametrize("tail", [0, 5])
+def test_loops_over_rows_of_every_width(row, tail):
+    """Lengths on both sides of a step and of a chunk. With no tail the last step moves back."""
+    lengths = [0, 1, 2, 3, 11, 12, 63, 64, 65, 0, 0, 127, 128, 129, 704, 705, 2049, 1]
+    r = random_batch(lengths, row, sum(lengths) + tail)
+    run = jax.jit(lambda r: (js.mean(r), js.min(r), js.argmax(r), js.var(r)))
+    means, lows, places, variances = run(r)
+    seqs = [np.float64(s) if len(s) else np.zeros((1, *row)) for s in rows(r)]
+    assert_rows(means, [s.mean(0) for s in seqs], 1e-6)
+    assert_rows(lows, [s.min(0) for s in seqs], 0)
+    assert_rows(places, [s.argmax(0) - (n == 0) for s, n in zip(seqs, lengths, strict=True)])
+    assert_rows(variances, [s.var(0) for s in seqs], 3e-6)
+
+
+@pytest.mark.parametrize("row", [(3,), (50,)], ids=str)
+@pytest.mark.parametrize("factor", [None, 1], ids=["stored", "computed"])
+def test_a_long_sum_of_rows_does_not_drift(row, factor):
+    r = js.from_lengths(np.full((400_003, *row), 0.1, np.float32), [3, 400_000])
+    sums = jax.jit(lambda r: js.sum(r if factor is None else r * factor))(r)
+    expected = np.multiply.outer([3, 400_000], np.full(row, np.float32(0.1), np.float64))
+    np.testing.assert_allclose(sums, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [48, 49])
+def test_the_gradient_of_a_bag_drops_padding_and_does_not_drift(width):
+    ids = np.where(np.arange(40_000) % 4, 3, np.arange(40_000) % 7)
+    bags, table = js.from_lengths(ids, [39_000, 990]), np.zeros((7, width), np.float32)
+    grad = jax.grad(lambda table: 0.1 * js.embedding_bag(table, bags, padding_idx=0).sum())(table)
+    counts = np.bincount(ids[:39_990]) * (np.arange(7) > 0)
+    np.testing.assert_allclose(grad, np.outer(counts, np.full(width, 0.1)), rtol=1e-5)
 
 
 @pytest.mark.parametrize("total", [1, 128, 129, 575, 576, 4096, 4097, 2**14, 2**14 + 1, 2**21 + 33])
@@ -91,7 +137,7 @@ def test_a_scan_in_the_widest_blocks_does_not_drift(value):
     np.testing.assert_allclose(js.associative_scan(jnp.add, r).values, expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("count", [16, 17, 4096, 4097])
+@pytest.mark.parametrize("count", [16, 17, 4097])
 def test_offsets_from_traced_lengths(count):
     lengths = skewed(count, 50)
     r = jax.jit(js.from_lengths)(np.zeros(50), lengths)

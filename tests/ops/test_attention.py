@@ -10,7 +10,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxseq as js
+from jaxseq._kernels.blockwise import cpu, schedule
 from jaxseq._kernels.blockwise.attention import _Flash
+from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tiling
+from jaxseq._kernels.rearrange.ranges import Ranges
 from tests.references import reference_attention
 from tests.support import (
     assert_close,
@@ -122,6 +125,63 @@ def dense(x, causal):
 
 def test_one_query_for_each_cache(platform):
     check(operands([1] * 5, [300, 1, 0, 33, 64], groups=1), causal=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"window": (130, 0)}, {"score_mod": lambda s, h, i, j: s - (i - j) / 99}],
+    ids=["window", "bias"],
+)
+@pytest.mark.parametrize("size", [3, 48])
+def test_decoding_in_place_beside_a_request_of_several_queries(size, options):
+    q, k, v = operands(
+        [1, 0, 1, 3, 1, 0, 0, 1, 0, 0], [300, 9, 0, 129, 128, 0, 0, 1, 0, 7], size=size
+    )
+    check([q, k, v], **options)
+
+
+def test_decoding_in_place_drops_the_pairs_that_its_gradient_drops():
+    q, k, v = operands([1, 1, 0, 0, 0], [200, 50, 0, 0, 0])
+    (_, _, grad), out = with_gradients([q, k, v], 1.0, dropout=0.5, key=jax.random.key(0))
+    assert_close(np.vdot(grad[:250], v.values[:250]), out.values.sum())  # It is linear in v.
+
+
+# With these, the mean length is under 8, and there are three size classes.
+MIXED = [2] * 150 + [10, 11, 0, 33, 255, 256, 770] + [0] * 300
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True, "window": (40, 0)}], ids=str)
+def test_long_sequences_among_tiny_ones(options, platform):
+    r = random_batch(MIXED, (2, 2))
+
+    def in_parts(q, k, v, **options):
+        """Each of these batches has a single class."""
+        parts = [slice(150), slice(150, 154), slice(154, 157)]
+        outs = [js.attention(q[part], k[part], v[part], **options).values for part in parts]
+        return q.with_values(jnp.concatenate([*outs, jnp.zeros((3, 2, 2))]))
+
+    cotangent = normal(r.capacity, 2, 2, seed=1)
+    got = with_gradients([r] * 3, cotangent, **options)
+    assert_trees_close(got, with_gradients([r] * 3, cotangent, in_parts, **options), 2e-5)
+    if not options:
+        assert_rows(got[1], [dense(seq, False) if len(seq) else seq for seq in rows(r)])
+
+
+@pytest.mark.parametrize("step_shape", [cpu.step_shape, schedule.step_shape], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("others", [[2] * 4000, [0] * 2000, [12] * 1000, [0] * 200], ids=len)
+def test_a_long_sequence_gets_large_tiles_however_many_others_there_are(others, step_shape):
+    offsets, tiling = offsets_of([8000, *others]), Tiling(512, 128, min_edge=32, depth=4)
+    ranges = Ranges(offsets[:-1], np.diff(offsets))
+    pairs, x = SequencePairs(ranges, ranges), np.empty((offsets[-1], 4, 32))
+    sizes = schedule.Sizes.of(pairs, Sides(x, (x, x)), Sides(x))
+    classes = schedule.size_classes(
+        pairs, tiling, sizes, functools.partial(step_shape, tiling, sizes)
+    )
+    (first, short), *_, (last, long) = classes
+    assert long.rows.lengths[0] == 8000
+    assert min(last.height, last.width) >= 64
+    assert short.rows.lengths.sum() == sum(others)
+    assert first.height <= 64
 
 
 # An accelerator splits these keys over lanes, and the longest sequence over several trips.
