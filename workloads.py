@@ -56,6 +56,19 @@ def cached(count, mean, heads, groups, size, dtype="float32", equal=False):
     return ragged(count, 1, heads, size, dtype=dtype, equal=True), cache, cache
 
 
+def paged(count, length, heads, groups, size, dtype="float32", page_size=16):
+    """One query for each full cache, whose pages are shuffled."""
+    width = length // page_size
+    table = np.random.default_rng(0).permutation(count * width).reshape(count, width)
+    pool = array(count * width, page_size, groups, size, dtype=dtype)
+    q = ragged(count, 1, heads, size, dtype=dtype, equal=True)
+    return q, pool, pool, np.full(count, length, "int32"), table.astype("int32")
+
+
+def gated(count, mean, heads, size, dtype="float32"):
+    return *qkv(count, mean, heads, size, dtype), ragged(count, mean, heads, dtype=dtype)
+
+
 def experts(count, mean, inputs, outputs, dtype="float32"):
     return ragged(count, mean, inputs, dtype=dtype), array(count, inputs, outputs, dtype=dtype)
 
@@ -73,6 +86,16 @@ def layer(count, mean, inputs, hidden, cls=js.GRUParams):
     return params, ragged(count, mean, inputs)
 
 
+def through_pages(q, k, v, lengths, table):
+    return js.attention(q, k, v, key_lengths=lengths, page_table=table)
+
+
+def linear_attention(q, k, v, gate, delta):
+    """Normal keys are scaled to a norm of about 1, which keeps the delta rule stable."""
+    k, beta = k * k.shape[-1] ** -0.5, gate.map(jax.nn.sigmoid)
+    return js.linear_attention(q, k, v, log_decay=-beta / 8, beta=beta if delta else None)[1]
+
+
 def knn(r, k):
     return js.knn(r, r, k)
 
@@ -81,6 +104,7 @@ SCALARS = {"bench": (4096, 256), "check": (1024, 256), "large": (4096, 256)}
 ROWS = {"bench": (4096, 64, 128), "check": (1024, 64, 128), "large": (4096, 64, 128)}
 BAGS, TEXT = (4096, 64, 100_000, 64), (256, 64, 128, 256)
 GROUPS, TAGS = (64, 256, 256), (256, 25, 17)
+SHORT_TEXT, LONG_TEXT = (24, 260, 6, 64), (16, 2048, 16, 128, "bfloat16")
 GROUPED_HEADS = 32, 8, 128, "bfloat16"
 
 # A name is that of the op, and may go on after a comma.
@@ -102,6 +126,14 @@ WORKLOADS = {
     "attention, decoding one request": Workload(
         js.attention, partial(cached, equal=True), h100=(1, 65_536, *GROUPED_HEADS)
     ),
+    "attention, decoding through pages": Workload(
+        through_pages,
+        paged,
+        bench=(16, 2048, 8, 8, 64),
+        check=(8, 512, 16, 4, 128),
+        h100=(64, 2048, *GROUPED_HEADS),
+        large=(16, 2048, 8, 8, 64),
+    ),
     "attention, sentences": Workload(
         js.attention,
         qkv,
@@ -115,6 +147,17 @@ WORKLOADS = {
     ),
     "attention, passages": Workload(js.attention, qkv, bench=(56, 140, 12, 64)),
     "attention, long": Workload(js.attention, qkv, bench=(3, 1500, 8, 64)),
+    "linear_attention": Workload(
+        partial(linear_attention, delta=False), gated, h100=LONG_TEXT, large=SHORT_TEXT
+    ),
+    "linear_attention, delta rule": Workload(
+        partial(linear_attention, delta=True),
+        gated,
+        bench=SHORT_TEXT,
+        check=(8, 260, 6, 64),
+        h100=LONG_TEXT,
+        large=SHORT_TEXT,
+    ),
     "matmul": Workload(
         js.matmul,
         experts,

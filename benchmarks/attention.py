@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import jaxseq as js
 from benchmarks.baselines import obvious_ids, obvious_padded, padded_attention, unpadded
 from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
+from workloads import WORKLOADS
 
 SIGMA = 0.8
 MAX_SCORES = 6e8  # A padded batch with more does not fit in memory with its gradient.
@@ -208,6 +209,17 @@ def decoding(share, dtype="float32", batch=16, room=2048, heads=8, size=64):
         donated=(0,),
         tolerance=max(Case.tolerance, 4 * float(jnp.finfo(dtype).eps)),
     )
+
+
+@workload("decoding through pages of 16, 16 x 2048 keys 8x64", must=1.15, shapes=())
+def through_pages():
+    fn, size = listed("attention, decoding through pages")
+    q, pool, _, lengths, table = WORKLOADS["attention, decoding through pages"].args(*size)
+    q = js.Ragged(normal(*q.values.shape), q.offsets)
+    k, v = (jnp.asarray(normal(*pool.shape, seed=i)) for i in (2, 3))
+    in_order = [js.from_lengths(x[table].reshape(-1, *x.shape[2:]), lengths) for x in (k, v)]
+    peers = {"itself on keys in one run": functools.partial(jax.jit(js.attention), q, *in_order)}
+    return Case((q, k, v, *jax.device_put((lengths, table))), fn, None, peers)
 
 
 @workload("compiling 8 layers with gradient", must=3, shapes=SHAPES[:1], gradient=True)

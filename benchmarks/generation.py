@@ -11,6 +11,7 @@ import jaxseq as js
 from benchmarks.workload import DEVICE, Case, tensor, workload
 from examples import generate, llama
 from examples.chat import Chat, Sampling
+from examples.scheduler import Scheduler
 from examples.semantic_search import docstrings
 
 NEW_TOKENS, GREEDY = 32, Sampling(temperature=0)
@@ -83,7 +84,11 @@ def generation(lengths):
         peers = {"padded JAX": functools.partial(padded_generate, params, config, prompts)}
     else:
         peers = with_transformers(prompts)
-    cache, zeros = generate.empty_cache(config, 8, max(lengths) + NEW_TOKENS), np.zeros(8, np.int32)
-    args = params, cache, zeros, js.from_list([[0]] * 8), jax.random.key(0), zeros
+    scheduler = Scheduler(prompts, NEW_TOKENS)
+    (table, filled, _, ids), cache = (
+        scheduler.next_step(),
+        generate.empty_cache(config, scheduler.pages),
+    )
+    args = params, cache, table, filled, js.from_list([[0]] * 8), ids, jax.random.key(0)
     step = functools.partial(generate.step, config=config, sampling=GREEDY)
     return Case(args, step, None, peers, whole=ours, donated=(1,), tolerance=0)

@@ -11,6 +11,7 @@ JOBS = {
         "a GRU": r"step, a GRU",
         "a vocoder's dilated convolutions": r"step, a vocoder",
         "2-D subsampling and a transformer": r"step, 2-D",
+        "a gated linear attention layer": r"step, a gated",
         "a graph network": r"step, a GIN",
     },
     "Pooling": {
@@ -47,6 +48,7 @@ JOBS = {
         "`attention` on documents": r"attention( gradient)?, (causal|long)",
         "decoding from a full cache": r"decoding.*98%",
         "decoding from a sparsely filled cache": r"decoding.* 6%",
+        "`linear_attention` with the delta rule": r"gated delta",
         "compiling 8 attention layers": r"compiling",
     },
     "Embedding tables": {
@@ -78,7 +80,7 @@ JOBS = {
 JAX_PEERS = {
     *("segment_sum", "dense lax conv", "a dense mask"),
     *("a padded scan", "a padded cache in place", "padded JAX"),
-    *("4 buckets", "8 buckets", "packed rows"),
+    *("4 buckets", "8 buckets", "packed rows", "padded chunks"),
 }
 
 

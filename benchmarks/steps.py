@@ -255,6 +255,55 @@ def speech_encoder(shape, count, channels, size, mean=400, mels=80):
     return beside("4 buckets", params, ours, [packed(data)], theirs, buckets(data, 4))
 
 
+def padded_linear_attention(q, k, v, log_decay, size=64):
+    """Mamba-2's chunked algorithm on `[B, T, H, ...]`. Padding comes last, and so needs no mask."""
+    length = q.shape[1]
+
+    def chunks(x):
+        x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))
+        return jnp.moveaxis(x.reshape(len(x), -1, size, *x.shape[2:]), (1, 2), (0, 3))
+
+    def advance(state, chunk):
+        q, k, v, g = chunk  # [B, H, size, ...]
+        decay = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), g - g.mT, -jnp.inf))
+        out = (q @ k.mT * decay) @ v + jnp.exp(g) * (q @ state)
+        return jnp.exp(g[..., -1:, :]) * state + k.mT @ (decay[..., -1, :, None] * v), out
+
+    zeros = jnp.zeros((len(q), *k.shape[2:], v.shape[3]))
+    xs = (
+        chunks(q * q.shape[3] ** -0.5),
+        chunks(k),
+        chunks(v),
+        chunks(log_decay).cumsum(3)[..., None],
+    )
+    out = jnp.moveaxis(lax.scan(advance, zeros, xs)[1], (0, 3), (1, 2))
+    return out.reshape(len(v), -1, *v.shape[2:])[:, :length]
+
+
+@step("a gated linear attention layer on 24 documents of mean 260, D=256", 0.7, {})
+def linear_layer(shape, count=24, mean=260, size=256):
+    data = examples(normal(count * mean, size), make_lengths(shape, count, count * mean, sigma=0.8))
+    params = weights({"qkv": (size, 3 * size), "gate": (size, HEADS), "out": (size, size)})
+
+    def project(params, x):
+        qkv = (x @ params["qkv"]).reshape(*x.shape[:-1], 3, HEADS, -1)
+        return *jnp.unstack(qkv, axis=-3), jax.nn.log_sigmoid(x @ params["gate"]) / 16
+
+    def losses(params, mixed):
+        return jnp.square(mixed.reshape(*mixed.shape[:-2], -1) @ params["out"]).sum(-1)
+
+    def ours(params, r):
+        *qkv, log_decay = js.map(functools.partial(project, params), r)
+        mixed = js.linear_attention(*qkv, log_decay=log_decay)[1]
+        return mixed.map(functools.partial(losses, params)).sum()
+
+    def theirs(params, x, lengths):
+        mixed = padded_linear_attention(*project(params, x))
+        return losses(params, mixed).sum(where=is_real(x, lengths))
+
+    return beside("padded chunks", params, ours, [packed(data)], theirs, buckets(data, 1))
+
+
 @step("a GIN on 256 graphs of mean 30, 3 layers, D={size}", 1.0, {"size": 64}, {"size": 128})
 def graph_network(shape, size, count=256, mean=30, degree=4):
     """Both sides need a static size, so both have the same unused nodes and edges."""

@@ -9,7 +9,8 @@ from benchmarks import measure
 # These register their workloads, in the order in which they run.
 from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
 from benchmarks import convolution, graphs, tables, alignment  # noqa: F401  # isort: skip
-from benchmarks import attention, pairs, model, generation, steps  # noqa: F401  # isort: skip
+from benchmarks import attention, linear_attention, pairs  # noqa: F401  # isort: skip
+from benchmarks import model, generation, steps  # noqa: F401  # isort: skip
 from benchmarks.workload import BENCHMARKS
 
 

@@ -17,6 +17,7 @@ from jaxseq._ops.alignment.ctc_decode import ctc_decode
 from jaxseq._ops.alignment.edit_distance import edit_distance
 from jaxseq._ops.attention.attention import attention
 from jaxseq._ops.attention.knn import knn
+from jaxseq._ops.attention.linear_attention import linear_attention
 from jaxseq._ops.attention.products import gram, matmul
 from jaxseq._ops.dense.box import crop, paste
 from jaxseq._ops.dense.spread import gather, spread
@@ -109,6 +110,7 @@ __all__ = [
     "knn",
     "kth_value",
     "last",
+    "linear_attention",
     "log_softmax",
     "logsumexp",
     "lstm",

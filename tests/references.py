@@ -72,3 +72,19 @@ def reference_knn(q, points, k, metric="euclidean", exclude_self=False):
         best = [j for j in order(merits, dot) if not (exclude_self and j == i)][:k]
         values[i, : len(best)], indices[i, : len(best)] = merits[best], best
     return values, indices
+
+
+def reference_linear_attention(q, k, v, log_decay=None, beta=None, state=None, scale=None):
+    """One sequence's final state and outputs in float64, a step at a time."""
+    q, k = (np.float64(x).repeat(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    v, out = np.float64(v), np.zeros(v.shape)
+    state = np.zeros((*k.shape[1:], v.shape[2])) if state is None else np.float64(state)
+    for t in range(len(v)):
+        if log_decay is not None:
+            state = np.exp(np.float64(log_decay[t]))[:, None, None] * state
+        written = v[t]
+        if beta is not None:
+            written = np.float64(beta[t])[:, None] * (v[t] - np.einsum("hd,hde->he", k[t], state))
+        state = state + k[t][:, :, None] * written[:, None]
+        out[t] = np.einsum("hd,hde->he", q[t], state)
+    return state, out * (q.shape[2] ** -0.5 if scale is None else scale)

@@ -40,9 +40,11 @@ ops/test_dense.py
 ops/test_everyday.py
 ops/test_jobs.py
 ops/test_large_tables.py
+ops/test_linear_attention.py
 ops/test_numpy.py::test_every
 ops/test_ordering.py
 ops/test_pad_and_repeat.py
+ops/test_pages.py
 ops/test_pairs.py
 ops/test_recurrent.py
 ops/test_traps.py

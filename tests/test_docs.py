@@ -1,6 +1,7 @@
 """Every code sample in the README and the manual."""
 
 import doctest
+import functools
 import json
 import re
 import shutil
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxseq as js
-from tests.reference import migration
+from tests.reference import migration, write_linear_layers
 from tests.selection import needs_of
 from tests.support import assert_close, assert_trees_close, normal
 
@@ -29,8 +30,9 @@ PAGES = [
 ]
 
 
-def run_samples(page):
-    """Returns the names that they define."""
+@functools.cache
+def samples_of(page):
+    """Runs them, and returns the names that they define."""
     text, names = page.read_text(), {"__name__": "sample"}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for language, code in re.findall(r"```(python|pycon)\n(.*?)```", text, re.DOTALL):
@@ -54,7 +56,7 @@ def run_samples(page):
     ids=lambda page: page.name,
 )
 def test_samples_run(page):
-    assert len(run_samples(page)) > 2
+    assert len(samples_of(page)) > 2
 
 
 def test_the_worked_example_of_a_new_op_can_be_followed(tmp_path):
@@ -98,9 +100,9 @@ def test_the_worked_example_of_a_new_op_can_be_followed(tmp_path):
 
 def defined_in(page, name):
     """A function of the manual, without running the samples around it."""
-    source = re.search(rf"^def {name}\(.*?\n\n\n", (ROOT / page).read_text(), re.S | re.M)[0]
     names = {"jax": jax, "jnp": jnp, "js": js}
-    exec(source, names)
+    for source in re.findall(r"^def .*?\n(?=\n\n|```)", (ROOT / page).read_text(), re.S | re.M):
+        exec(source, names)
     return names[name]
 
 
@@ -130,6 +132,37 @@ def test_parts_without_a_key_merge_to_zero():
     assert_trees_close(merge(merge(nothing, nothing), part), part)
     grads = jax.grad(lambda x: merge(merge(x, x), part)[0].sum())(nothing)
     assert all(np.isfinite(x).all() for x in grads)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "gated_delta_net"])
+def test_the_linear_layers_give_what_transformers_gives(name):
+    stored = json.loads(write_linear_layers.STORED.read_bytes())
+    layer = defined_in("docs/linear-attention.md", name)
+    weights = {key: np.float32(x) for key, x in stored[name]["weights"].items()}
+
+    def loss(values):
+        x = js.from_lengths(jnp.pad(values, [(0, 9), (0, 0)]), write_linear_layers.LENGTHS)
+        out = layer(weights, x)[1].values[:-9]
+        return jnp.sin(out).sum(), out
+
+    gradient, out = jax.jit(jax.grad(loss, has_aux=True))(np.float32(stored["x"]))
+    assert_close(out, stored[name]["out"], 2e-5)
+    assert_close(gradient, stored[name]["gradient"], 2e-4)
+
+
+def test_beam_search_on_pages_equals_one_that_reads_every_text_anew():
+    names, prompt = samples_of(ROOT / "docs/language-models.md"), [5, 1, 9]
+    beams = [(0.0, prompt)]
+    for _ in range(4):
+        scores = jax.nn.log_softmax(names["from_scratch"](*(text for _, text in beams))).tolist()
+        longer = [
+            (total + score, [*text, token])
+            for (total, text), row in zip(beams, scores, strict=True)
+            for token, score in enumerate(row)
+        ]
+        beams = sorted(longer, reverse=True)[:3]
+    assert names["texts"].tolist() == [text[3:] for _, text in beams]
+    assert_close(names["totals"], [total for total, _ in beams])
 
 
 def test_every_call_in_the_migration_tables_runs():

@@ -243,3 +243,20 @@ def test_the_rnnt_loss_and_its_gradient_equal_those_of_the_lattice(recipes):
 
     args = frames.values, normal(5, 5, seed=1)
     assert_trees_close(run(ours)(*args), run(plain)(*args), 1e-4)
+
+
+def test_each_sequence_ends_in_its_own_value(recipes):
+    values, ends = random_batch([4, 0, 1, 7]), normal(4, seed=1)
+    expected = [np.append(s, end)[1:] for s, end in zip(rows(values), ends, strict=True)]
+    assert_rows(jax.jit(recipes.next_values)(values, ends), expected)
+
+
+def test_a_replay_ring_keeps_the_latest_steps(recipes):
+    ring, count, expected, append = jnp.zeros((7, 2)), 0, np.zeros((7, 2)), jax.jit(recipes.append)
+    for seed, lengths in enumerate([[2, 1], [0, 0], [5, 0], [4, 6]]):
+        steps = random_batch(lengths, (2,), capacity=11, seed=seed)
+        for i, row in enumerate(np.concatenate(rows(steps))):
+            expected[(int(count) + i) % 7] = row
+        ring, count = append(ring, count, steps)
+        assert_close(ring, expected)
+    assert count == 18

@@ -62,7 +62,7 @@ def test_an_op(case, gradient):
             assert not case.products or sum(op.contracted > 0 for op in trip) >= STEPS
     elif not case.pairs:
         assert not waits
-        assert "stablehlo.while" not in lowered
+        assert case.counted or "stablehlo.while" not in lowered
 
 
 @pytest.mark.parametrize("x", [LOGITS, half(LOGITS), ints(64, 50_000), array(2**18, 64)], ids=str)

@@ -19,6 +19,9 @@ LIMITS = {
     "attention, decoding one request": [(910, 3)],
     "attention, sentences": [(1250, 13), (3290, 26)],
     "attention, one long among tiny": [(10**6, 1000)],
+    "attention, decoding through pages": [(10**6, 1000)],
+    "linear_attention": [(10**6, 0), (10**6, 0)],
+    "linear_attention, delta rule": [(10**6, 0), (10**6, 0)],
     "matmul": [(3530, 7), (13_300, 31)],
     "softmax": [(75, 0)],
     "top_k, ragged": [(71, 0)],
@@ -40,6 +43,11 @@ def log_normal(r):
 
 def needed_flops(name, gradient, a, b=None, *_):
     """Of the products that the result needs."""
+    if name.endswith("pages"):
+        return 4 * np.prod(a.values.shape[1:]) * np.prod(b.shape[:2])
+    if name.startswith("linear_attention"):  # A write and a read, and one more for the delta rule.
+        products = (3 if "delta" in name else 2) * (3 if gradient else 1)
+        return 2 * products * np.prod(a.values.shape[1:]) * a.values.shape[2] * int(a.offsets[-1])
     if name.startswith("attention"):
         pairs = np.diff(a.offsets).astype(float) @ np.diff(b.offsets) / (1 + ("causal" in name))
         return (14 if gradient else 4) * np.prod(a.values.shape[1:]) * pairs

@@ -50,6 +50,10 @@ CASES = {
     "filter": (lambda r: js.filter(r, r > 0), SCALARS),
     "reverse": (js.reverse, WIDE),
     "attention gradient": (with_gradient(lambda r: js.attention(r, r, r)), (64, 2**16, 4, 32)),
+    "linear attention": (
+        lambda r: js.linear_attention(r, r, r, beta=r[..., 0]),
+        (64, 2**16, 4, 32),
+    ),
     "knn gradient": (with_gradient(lambda r: js.knn(r, r, 32).values), (64, 2**16, 64)),
     "gram gradient": (with_gradient(js.gram), (64, 2**16, 64)),
     "conv1d gradient": (with_gradient(lambda r: js.conv1d(r, np.ones((15, 128, 128)))), WIDE),
@@ -151,6 +155,24 @@ def test_a_decoding_step_never_copies_its_cache(dtype):
         cache, cache, new, shaped(16, dtype="int32")
     )
     assert lowered.compile().memory_analysis().temp_size_in_bytes <= size(cache) / 8
+
+
+@pytest.mark.parametrize("tokens", [16, 512])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_never_copies_its_pool(dtype, tokens):
+    if dtype == "bfloat16" and jax.__version_info__ < (0, 11):
+        pytest.skip("On a CPU, jax 0.10 widens the whole operand of any scatter of bfloat16.")
+
+    def step(pool, new, filled, table):
+        pool = js.update_slice(pool, new, filled, page_table=table)
+        return pool, js.attention(
+            new, pool, pool, key_lengths=filled + new.lengths, page_table=table
+        )
+
+    pool, new = shaped(2**14, 16, 8, 64, dtype=dtype), batch(16, tokens, 8, 64, dtype=dtype)
+    ints = shaped(16, dtype="int32"), shaped(16, 1024, dtype="int32")
+    lowered = jax.jit(step, donate_argnums=0).lower(pool, new, *ints)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= size(pool) / 8
 
 
 @pytest.mark.parametrize("differentiate", [False, True])

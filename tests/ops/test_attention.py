@@ -173,7 +173,7 @@ def test_a_long_sequence_gets_large_tiles_however_many_others_there_are(others, 
     offsets, tiling = offsets_of([8000, *others]), Tiling(512, 128, min_edge=32, depth=4)
     ranges = Ranges(offsets[:-1], np.diff(offsets))
     pairs, x = SequencePairs(ranges, ranges), np.empty((offsets[-1], 4, 32))
-    sizes = schedule.Sizes.of(pairs, Sides(x, (x, x)), Sides(x))
+    sizes = schedule.Sizes.of(pairs, tiling, Sides(x, (x, x)), Sides(x))
     classes = schedule.size_classes(
         pairs, tiling, sizes, functools.partial(step_shape, tiling, sizes)
     )

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import FLAT, features, matrix
+from tests.records.helpers import FLAT, RECURRENT, features, matrix
 from tests.records.record import WIDTH, Large, Record, Small, per_sequence, per_slot, weight
 from tests.records.shapes import args_of, half
-from tests.references import reference_attention, reference_knn
+from tests.references import reference_attention, reference_knn, reference_linear_attention
 
 
 def heads(x):
@@ -51,6 +51,29 @@ def reference_attended_by_time(s, k, q_time, k_time):
     return np.exp(scores) @ k[:half, 0, 0] / total + np.log(total)
 
 
+def attended_through_pages(r, k, v):
+    """Each sequence's keys go to its own pages of 2, in reverse order, and are read from there."""
+    width = (r.capacity + 1) // 2
+    first = np.arange(1, len(r) + 1, dtype=np.int32) * width - 1
+    paging = {"page_table": first[:, None] - np.arange(width, dtype=np.int32)[None]}
+    pools = [jnp.zeros((len(r) * width, 2, *x.shape[2:]), x.dtype) for x in (k, v)]
+    pools = js.update_slice(pools, [k, v], 0, **paging)
+    q = r.with_values(heads(r.values))
+    return js.attention(q, *pools, causal=True, key_lengths=r.lengths, **paging)
+
+
+def gated(r, q, k, beta, state):
+    """Each feature is a value of the one head. The outputs also show the final state."""
+    v = r.with_values(matrix(r.values)[:, None])
+    state, out = js.linear_attention(q, k, v, log_decay=-beta * beta, beta=beta, state=state)
+    return out + js.broadcast(state[:, :, 0].astype(out.dtype), out)
+
+
+def reference_gated(s, q, k, beta, state):
+    state, out = reference_linear_attention(q, k, matrix(s)[:, None], -beta * beta, beta, state)
+    return out + state[:, 0]
+
+
 RECORDS = [
     Record(
         "attention",
@@ -74,11 +97,33 @@ RECORDS = [
             floats=True,
             **FLAT,
         ),
+        Small(
+            attended_through_pages,
+            lambda s, k, v: reference_attention(heads(s), k, v, causal=True),
+            label="pages",
+            takes={"k": per_slot(1, 1), "v": per_slot(1, 2)},
+            **RECURRENT,
+        ),
         Large(
             js.attention, *half(args_of("attention, sentences")), label="sentences bf16", pairs=True
         ),
         large={"pairs": True},
         atomics="gradient",
+    ),
+    Record(
+        "linear_attention",
+        Small(
+            gated,
+            reference_gated,
+            takes={
+                "q": per_slot(1, 2),
+                "k": per_slot(1, 2),
+                "beta": per_slot(1),
+                "state": per_sequence(1, 2, WIDTH),
+            },
+            **RECURRENT,
+        ),
+        large={"counted": True},
     ),
     Record(
         "knn",

@@ -117,10 +117,12 @@ class Large(_Case):
         recurrent=False,
         products=True,
         pairs=False,
+        counted=False,
         atomics=False,
     ):
         self.fn, self.args, self.label, self.smooth = fn, args, label, smooth
         self.recurrent, self.pairs = recurrent, pairs  # These may loop, and wait for the host.
+        self.counted = counted  # It may loop, for a static number of steps.
         self.products = products  # Whether each step of a recurrence holds a matrix product.
         self.atomics = atomics  # As the record's `atomics="result"`, for this case alone.
 

@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 import jaxseq as js
 from examples import finetune, generate, llama
 from examples.chat import Chat, Sampling
+from examples.scheduler import PAGE_SIZE, Scheduler
 from tests.reference import write_llama
 from tests.reference.write_llama import NEW_TOKENS, write_tiny
 from tests.support import assert_trees_close, count_compilations
@@ -29,9 +30,10 @@ def answers(model, prompts, sampling=GREEDY, **options):
 
 def next_logits(params, config, prompts):
     tokens = js.from_list(prompts)
-    cache = generate.empty_cache(config, len(tokens), int(tokens.lengths.max()))
-    feed = jax.jit(generate.feed, static_argnums=1)
-    return feed(params, config, cache, 0 * tokens.lengths, tokens)[1]
+    width = -(-int(tokens.lengths.max()) // PAGE_SIZE)
+    table = np.arange(len(tokens) * width).reshape(-1, width)
+    cache, feed = generate.empty_cache(config, table.size), jax.jit(generate.feed, static_argnums=1)
+    return feed(params, config, cache, table, 0 * tokens.lengths, tokens)[1]
 
 
 def examples_of(stored):
@@ -78,6 +80,54 @@ def test_draws_follow_the_seed_and_not_the_other_requests(tiny):
     together = answers(tiny, prompts, sampling, max_batch_size=2)
     assert together == answers(tiny, prompts, sampling, max_batch_size=1)
     assert together != answers(tiny, prompts, sampling, max_batch_size=2, seed=1)
+
+
+def test_samples_differ_and_do_not_depend_on_the_size_of_the_pool(tiny):
+    prompts, sampling = STORED["tiny"]["prompts"], Sampling(1.5, 10, 0.95)
+
+    def draw(**options):
+        return sorted(generate.generate(*tiny, prompts, NEW_TOKENS, sampling, samples=3, **options))
+
+    plenty = draw(max_batch_size=2)
+    assert len({(i, *answer) for i, answer in plenty}) == 3 * len(prompts)
+    assert all(x in plenty for x in enumerate(answers(tiny, prompts, sampling, max_batch_size=2)))
+    assert draw(max_batch_size=2, pages=Scheduler(prompts, NEW_TOKENS).width) == plenty
+
+
+def simulate(prompts, max_tokens, **options):
+    """Runs a model whose next token is the sum of what the pages hold. Counts the tokens read."""
+    scheduler, found, read = Scheduler(prompts, max_tokens, **options), [], 0
+    pool = np.zeros((scheduler.pages, PAGE_SIZE), int)
+    while scheduler.requests:
+        table, filled, tokens, _ = scheduler.next_step()
+        assert all(len(r.pages) == -(-r.filled // PAGE_SIZE) for r in scheduler.requests)
+        drawn, parts = [], tokens.tolist()
+        for row, start, part in zip(table, filled, parts, strict=True):
+            at = np.arange(start, start + len(part))
+            pool[row[at // PAGE_SIZE], at % PAGE_SIZE] = part
+        for row, start, part in zip(table, filled, parts, strict=True):
+            drawn.append(int(pool[row].ravel()[: start + len(part)].sum() % 97))
+        read += sum(map(len, parts))
+        found += scheduler.append(drawn)
+    return sorted(found), read
+
+
+@pytest.mark.parametrize("pages", [None, 60, 44, 43])
+def test_every_request_ends_rightly_however_few_pages_are_left(pages):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(97, size=n).tolist() for n in [640, 1, 16, 17, 600, 33, 200]]
+    found, read = simulate(prompts, 40, max_batch_size=5, samples=3, pages=pages)
+    texts = [list(prompt) for prompt in prompts]
+    for text in texts * 40:
+        text.append(sum(text) % 97)
+    assert found == [(i, text[-40:]) for i, text in enumerate(texts) for _ in range(3)]
+    if pages is None:  # Each prompt is read once, but for its last page.
+        assert read <= sum(map(len, prompts)) + len(prompts) * (2 * PAGE_SIZE + 3 * 39)
+
+
+def test_a_pool_that_is_too_small_is_refused():
+    with pytest.raises(SystemExit, match="needs 2 pages, but there are 1"):
+        Scheduler([[1] * 16], 1, pages=1)
 
 
 @pytest.mark.parametrize(

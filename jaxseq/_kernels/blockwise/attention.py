@@ -33,7 +33,6 @@ from jaxseq._kernels.blockwise.derivatives import jvp_from_backward
 from jaxseq._kernels.blockwise.in_place import Unread
 from jaxseq._kernels.blockwise.loop import ReduceLanes, Reduction, reduce_tiles
 from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tile, Tiling, Window
-from jaxseq._kernels.rearrange.ranges import Ranges
 
 # The bound on S - m. It is not zero, as `minimum` halves the derivative at a tie.
 _MAX_EXPONENT = 2**-10
@@ -222,29 +221,31 @@ _attend.defjvp(_attend_jvp, symbolic_zeros=True)
 
 def attend(
     qkv: tuple[Array, Array, Array],
-    ranges: tuple[tuple[Array, Array], tuple[Array, Array]],
+    pairs: SequencePairs,
     data: tuple[PyTree, PyTree],
     scale: Array,
     score_mod: Any,
     key: Array | None,
     *,
     window: Window,
+    page_size: int,
     dropout: float,
     precision: Any,
 ) -> tuple[Array, Array]:
     """The result `[Nq, H, E]` and the logsumexp `[Nq, H]`, in the dtype of `scale`.
 
-    q, k and v have that dtype or half precision. `ranges` and `data` hold those of the queries and
-    those of the keys. `score_mod` takes a score, its head, and a list of the two positions and the
-    two rows of `data`.
+    q, k and v have that dtype or half precision. `data` holds that of the queries and that of the
+    keys. `score_mod` takes a score, its head, and a list of the two positions and the two rows of
+    `data`.
     """
     (q, k, v), (q_data, k_data), heads = qkv, data, qkv[0].shape[1]
     seeds = None if key is None else jax.random.bits(key, (2, heads, 1), np.uint32)
     shared = scale, jax.tree.map(dtypes.widen, score_mod), seeds
     dtype = tiles.operand_dtype(qkv, precision)
-    tiling = Tiling(max_height=512, max_width=128, min_edge=32, depth=heads, window=window)
+    tiling = Tiling(
+        max_height=512, max_width=128, min_edge=32, depth=heads, window=window, page_size=page_size
+    )
     flash = _Flash(tiling, groups=k.shape[1], rate=dropout, precision=precision, dtype=dtype)
-    pairs = SequencePairs(*(Ranges(*side) for side in ranges))
     out, row_max, row_sum = _attend(pairs, Sides((q, q_data), (k, v, k_data), shared), flash=flash)
     logsumexp = jnp.where(row_sum == 0, -np.inf, row_max + jnp.log(_or_one(row_sum)))
     return out, logsumexp[..., 0]

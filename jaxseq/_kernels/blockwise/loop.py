@@ -26,7 +26,7 @@ from jaxseq._base.tracing import loops, platform
 from jaxseq._base.tracing.transforms import PyTree, max_over_vmap
 from jaxseq._kernels.blockwise import cpu, schedule, tiles
 from jaxseq._kernels.blockwise.in_place import Unread
-from jaxseq._kernels.blockwise.schedule import Block, Schedule, StepShape
+from jaxseq._kernels.blockwise.schedule import Block, Schedule, Sizes, StepShape
 from jaxseq._kernels.blockwise.tiles import Edge, SequencePairs, Sides, Tile, Tiling
 from jaxseq._kernels.offsets import offset_math
 
@@ -98,9 +98,6 @@ def _write(tree: PyTree, blocks: PyTree, edges: Edge, how: str) -> PyTree:
     return jax.tree.map(write, tree, blocks)
 
 
-_edges = jax.vmap(tiles.edge, (0, 0, 0, None))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Lanes(Generic[State]):
     """A reduction on all lanes at once. Each state and `Block` has a leading axis of lanes."""
@@ -108,11 +105,20 @@ class _Lanes(Generic[State]):
     reduction: Reduction[State]
     device: _Device
     shape: StepShape
+    sizes: Sizes
+    pairs: SequencePairs
     inputs: Sides
     zeros: Sides  # Like one tile's part of the results.
 
     def _rows(self, block: Block) -> Edge:
-        return _edges(block.row_start, block.first_row, block.row_stop, self.shape.height)
+        edges = jax.vmap(tiles.edge, (0, 0, 0, None))
+        return edges(block.row_start, block.first_row, block.row_stop, self.shape.height)
+
+    def columns(self, block: Block, j: Array) -> Edge:
+        """Those of tile `j`, for one lane."""
+        width, page_size = self.shape.width, self.reduction.tiling.page_size
+        bounds = block.column_start, block.first_column + j * width, block.column_stop
+        return tiles.column_edge(self.pairs, page_size, *bounds, width)
 
     def _step(
         self, state: State, rows: Edge, columns: Edge, positions: Array, blocks: Sides
@@ -133,14 +139,13 @@ class _Lanes(Generic[State]):
 
         def next_tile(j: Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
             state, sums = carry
-            first = block.first_column + j * width
-            columns = _edges(block.column_start, first, block.column_stop, width)
+            columns = jax.vmap(self.columns, (0, None))(block, j)
             column_inputs = self.device.read(self.inputs.columns, columns)
             blocks = Sides(row_inputs, column_inputs, self.inputs.shared)
             state, terms = step(state, rows, columns, positions, blocks)
             return state, _write(sums, terms, columns, "add")
 
-        fits = indexing.row_count(self.inputs.columns) <= width
+        fits = self.sizes.columns <= width
         if fits or self.shape.split or self.reduction.tiling.single_column:  # A lane has one tile.
             state, sums = next_tile(jnp.int32(0), (state, results.columns))
         else:
@@ -172,10 +177,8 @@ def _loop_over_blocks(lanes: _Lanes[State], blocks: Schedule, results: Sides) ->
 def _loop_in_place(lanes: _Lanes[State], blocks: Schedule, results: Sides) -> Sides:
     """Decoding on a CPU: one row at a time, against columns that are not copied."""
     reduction, inputs, width = lanes.reduction, lanes.inputs, lanes.shape.width
-    buffers, others = (
-        inputs.columns[: reduction.tiling.unread],
-        inputs.columns[reduction.tiling.unread :],
-    )
+    unread = reduction.tiling.unread
+    buffers, others = inputs.columns[:unread], inputs.columns[unread:]
 
     def read(tree: PyTree, edge: Edge) -> PyTree:
         return jax.tree.map(lambda x: dtypes.widen(tiles.as_block(_gather(x, edge))), tree)
@@ -187,12 +190,11 @@ def _loop_in_place(lanes: _Lanes[State], blocks: Schedule, results: Sides) -> Si
         row_inputs = read(inputs.rows, row)
 
         def next_tile(j: Array, state: State) -> State:
-            first = block.first_column + j * width
-            columns = tiles.edge(block.column_start, first, block.column_stop, width)
-            count = jnp.minimum(block.column_stop - first, width)
-            unread = [Unread(x, columns.slots, count) for x in buffers]
+            columns = lanes.columns(block, j)
+            count = jnp.minimum(block.column_stop - block.first_column - j * width, width)
+            in_place = [Unread(x, columns.slots, count) for x in buffers]
             tile = Tile(row, columns, block.first_position[None], tensor_cores=False)
-            own = Sides(row_inputs, (*unread, *read(others, columns)), inputs.shared)
+            own = Sides(row_inputs, (*in_place, *read(others, columns)), inputs.shared)
             return reduction.step(state, tile, own)[0]
 
         steps = ceil_div(block.column_stop - block.first_column, width)
@@ -249,12 +251,11 @@ def _loop(
     if device.tensor_cores:
         results = results._replace(rows=jax.tree.map(jnp.zeros_like, like.rows))
     tiling = reduction.tiling._replace(can_merge=reduction.merge is not None)
-    sizes = schedule.Sizes.of(pairs, inputs, results)
+    sizes = Sizes.of(pairs, tiling, inputs, results)
     step_shape = functools.partial(device.step_shape, tiling, sizes)
     for shape, own in schedule.size_classes(pairs, tiling, sizes, step_shape):
-        lanes = _Lanes(
-            reduction, device, shape, inputs, zero_blocks(like, shape.height, shape.width)
-        )
+        zeros = zero_blocks(like, shape.height, shape.width)
+        lanes = _Lanes(reduction, device, shape, sizes, pairs, inputs, zeros)
         run = _loop_over_tiles if shape.split else _loop_over_blocks
         run = _loop_in_place if shape.in_place else run
         results = run(lanes, schedule.sorted_blocks(own, tiling, shape), results)

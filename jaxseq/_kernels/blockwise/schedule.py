@@ -74,11 +74,14 @@ class Sizes(NamedTuple):
     operand_size: int  # Of everything.
 
     @staticmethod
-    def of(pairs: SequencePairs, inputs: Sides, results: Sides) -> "Sizes":
+    def of(pairs: SequencePairs, tiling: Tiling, inputs: Sides, results: Sides) -> "Sizes":
+        columns = row_count(inputs.columns)
+        if columns and pairs.page_table is not None:  # Sequences may share pages, or leave some.
+            columns = pairs.page_table.size * tiling.page_size
         return Sizes(
             batch=len(pairs.rows.starts),
             rows=row_count(inputs.rows),
-            columns=row_count(inputs.columns),
+            columns=columns,
             row_size=row_size((inputs.rows, results.rows)),
             column_size=row_size((inputs.columns, results.columns)),
             shared_size=sum(x.size for x in jax.tree.leaves(results.shared)),

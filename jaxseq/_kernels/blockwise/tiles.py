@@ -16,6 +16,7 @@ from jaxseq._base import dtypes
 from jaxseq._base.indexing import iota
 from jaxseq._base.tracing.transforms import PyTree
 from jaxseq._kernels.barrier import materialize
+from jaxseq._kernels.rearrange import pages
 from jaxseq._kernels.rearrange.ranges import Ranges
 
 
@@ -24,6 +25,8 @@ class SequencePairs(NamedTuple):
 
     rows: Ranges
     columns: Ranges
+    page_table: Array | None = None
+    """`[B, P]`, if the columns lie in pages. Their `starts` are then the rows of this table."""
 
 
 class Sides(NamedTuple):
@@ -56,6 +59,18 @@ def edge(start: Array, first: Array, stop: Array, size: int) -> Edge:
     """`size` indices from `first` on, in the sequence at slot `start`; padding from `stop` on."""
     indices = first + iota(size)
     return Edge(indices, jnp.where(iota(size) < stop - first, start + indices, -1))
+
+
+def column_edge(
+    pairs: SequencePairs, page_size: int, start: Array, first: Array, stop: Array, size: int
+) -> Edge:
+    """`edge`, through the page table if there is one."""
+    columns = edge(start, first, stop, size)
+    if pairs.page_table is None:
+        return columns
+    slots = pages.slots(pairs.page_table, page_size, start, columns.indices)
+    # Or the table would be read again for every number of a row.
+    return columns._replace(slots=materialize(jnp.where(columns.valid, slots, -1)))
 
 
 class Tile(NamedTuple):
@@ -108,6 +123,7 @@ class Tiling(NamedTuple):
     min_edge: int  # On a CPU, a smaller tile is not worth its step.
     depth: int = 1  # How many numbers a tile holds for each pair.
     window: Window = Window()
+    page_size: int = 0  # Of the columns, if they have a page table.
     class_starts: tuple[int, ...] = (11, 45, 256)  # The lengths from which a larger tile pays.
     # In a grouped product one side has a single slot in each sequence, which holds a whole matrix.
     single_row: bool = False

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import numbers
-from collections.abc import Callable
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,59 +13,17 @@ from jax.typing import ArrayLike
 from jaxseq._base import checks, coerce, dtypes
 from jaxseq._base.coerce import Values
 from jaxseq._base.indexing import where_rows
-from jaxseq._base.jaxprs import callables, hazards
-from jaxseq._base.jaxprs.meshless import meshless
-from jaxseq._base.tracing.transforms import PyTree, auto_sharded, jit
+from jaxseq._base.tracing.transforms import PyTree, jit
 from jaxseq._core import levels as level_checks
-from jaxseq._core import unpacking
+from jaxseq._core import page_tables, unpacking
 from jaxseq._core.concrete import host_lengths
 from jaxseq._core.op import op
 from jaxseq._core.ragged import Ragged, repack, unpack_together
-from jaxseq._core.roles import PerSequence, PerSlot, Shared
-from jaxseq._kernels.blockwise.attention import attend
-from jaxseq._kernels.blockwise.tiles import Window
+from jaxseq._core.roles import PerSequence, PerSlot
 from jaxseq._kernels.offsets import offset_math, validity
-from jaxseq._kernels.rearrange import ranges
-from jaxseq._ops.attention import cudnn
-
-ScoreMod = Callable[..., ArrayLike]
-
-
-def _dtype(*qkv: Array) -> np.dtype:
-    return dtypes.mean_dtype(dtypes.promote(*qkv))
-
-
-@op
-def _attention(
-    queries: Ragged,
-    q_data: PerSlot[PyTree],
-    keys: Ragged,
-    values: PerSlot[Array],
-    k_data: PerSlot[PyTree],
-    key_lengths: PerSequence[Array | None],
-    scale: Shared[Array],
-    score_mod: Shared[callables.TracedFunction | None],
-    key: Shared[Array | None],
-    *,
-    window: Window,
-    dropout: float,
-    precision: Any,
-    residual: bool,
-) -> PerSlot[list[Array]]:
-    qkv, offsets, key_offsets = (queries.values, keys.values, values), queries.offsets, keys.offsets
-    dtype = _dtype(*qkv)
-    wide = dtypes.accumulator(dtype)
-    # Half precision stays as it is, so that a cache is never copied.
-    q, k, v = (x if dtypes.accumulator(x.dtype) == wide else x.astype(wide) for x in qkv)
-    q, k, v = (x if x.ndim == 3 else x[:, None] for x in (q, k, v))
-    starts, lengths = ranges.readable(key_offsets, len(k))
-    lengths = lengths if key_lengths is None else jnp.clip(key_lengths, 0, lengths)
-    sequences = ranges.readable(offsets, len(q)), (starts, lengths)
-    run = functools.partial(attend, window=window, dropout=dropout, precision=precision)
-    operands = (q, k, v), sequences, (q_data, k_data), scale, score_mod, key
-    out, logsumexp = auto_sharded(run, operands, (None, jax.typeof(q).sharding.spec[1]))
-    results = [out.astype(dtype), offset_math.mask_tail(logsumexp, offsets)][: 1 + residual]
-    return [x if qkv[0].ndim == 3 else x[:, 0] for x in results]
+from jaxseq._kernels.rearrange import pages
+from jaxseq._ops.attention import cudnn, xla
+from jaxseq._ops.attention.options import ScoreMod, as_rate, as_window, trace_score_mod
 
 
 @op
@@ -127,6 +82,51 @@ def _unpack_with_data(
     return values[: len(batches)], jax.tree.unflatten(tree, values[len(batches) :]), offsets
 
 
+_page_capacities = jit("pages", "page_size")(pages.capacities)
+
+
+class _Cache(NamedTuple):
+    """The keys of a call, checked."""
+
+    keys: xla.Keys
+    like: xla.Keys  # Their shapes with one axis of slots, where a pool has two.
+    places: Any  # The batch of k, or the page table.
+    lengths: Array | None
+    capacities: Array | None  # Each sequence's, unless `lengths` are known to fit.
+
+
+def _contiguous_cache(k: Any, v: Any, k_data: PyTree, key_lengths: Any, offsets: Array) -> _Cache:
+    (keys, values), data, key_offsets = _unpack_with_data([k, v], "kv", k_data)
+    level_checks.paired([offsets], [key_offsets], "q", "k")
+    lengths, batch = None, repack(keys, [key_offsets])
+    if key_lengths is not None:
+        lengths, _ = unpacking.counts_per_sequence(key_lengths, [key_offsets], "key_lengths")
+    fits = lengths is None or _is_known_to_fit(lengths, key_offsets)
+    arrays = xla.Keys(keys, values, data)
+    return _Cache(arrays, arrays, batch, lengths, None if fits else batch.lengths)
+
+
+def _paged_cache(
+    k: Any, v: Any, k_data: PyTree, key_lengths: Any, offsets: Array, page_table: Any
+) -> _Cache:
+    if key_lengths is None:
+        raise TypeError("page_table needs key_lengths, which say how many keys each sequence has.")
+    data = None if k_data is None else unpacking.each_array(page_tables.as_pool, k_data, "k_data")
+    pools = xla.Keys(page_tables.as_pool(k, "k"), page_tables.as_pool(v, "v"), data)
+    if len(sizes := {x.shape[:2] for x in jax.tree.leaves(pools)}) > 1:
+        raise ValueError(
+            f"k, v and any k_data must have the same pages and page_size, got {sorted(sizes)}."
+        )
+    ((count, page_size),) = sizes
+    table = page_tables.as_table(page_table, len(offsets) - 1, page_size)
+    lengths, _ = unpacking.counts_per_sequence(key_lengths, [offsets], "key_lengths")
+    fits = page_tables.is_known_to_fit(table, pools.k, 0, lengths, "key_lengths")
+    slots = count * page_size
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((slots, *x.shape[2:]), x.dtype), pools)
+    capacities = None if fits else _page_capacities(table, count, page_size)
+    return _Cache(pools, like, table, lengths, capacities)
+
+
 def _check_shapes(*qkv: Array) -> None:
     got = "got q {}, k {} and v {}".format(*(x.shape for x in qkv))
     for x, name in zip(qkv, "qkv", strict=True):
@@ -145,67 +145,6 @@ def _check_shapes(*qkv: Array) -> None:
         raise ValueError(f"q and k must have the same number of features in a head; {got}.")
 
 
-def _as_window(window: Any, causal: bool, queries: int, keys: int) -> Window:
-    if window is None:
-        window = None, None
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise TypeError(
-            f"window must be a pair (left, right), got {window!r}. For a query's own key and the "
-            "n before it, pass (n, 0)."
-        )
-    sides = [
-        None if side is None else checks.as_int(side, "Each side of window") for side in window
-    ]
-    if any(side is not None and side < 0 for side in sides):
-        raise ValueError(f"window must not be negative, got {window!r}. None leaves a side open.")
-    # A side that excludes nothing is open, which also keeps it within int32.
-    limits = zip(sides, (keys, queries), strict=True)
-    left, right = (None if side is None or side >= limit else side for side, limit in limits)
-    return Window(left, 0 if causal else right)
-
-
-def _as_rate(dropout: Any, key: Any) -> float:
-    rate = checks.concrete(dropout)
-    if rate is None:
-        raise TypeError("dropout must be static. Close over it or list it in static_argnames.")
-    if rate.ndim or rate.dtype.kind not in "iuf" or not 0 <= rate <= 1:
-        raise ValueError(f"dropout must be a probability from 0 to 1, got {dropout!r}.")
-    if rate and not isinstance(key, jax.Array | np.ndarray):
-        raise (ValueError if key is None else TypeError)(
-            f"dropout={dropout} needs a random key, got key={key!r}. Pass key=jax.random.key(...), "
-            "or dropout=0 to evaluate."
-        )
-    return float(rate)
-
-
-def _trace(score_mod: ScoreMod, dtype: np.dtype, data: PyTree) -> callables.TracedFunction:
-    def checked(*args: PyTree) -> Array:
-        score: Any = score_mod(*(x for x in args if x is not None))
-        is_array = isinstance(score, jax.Array | np.ndarray)
-        if not (score.ndim == 0 if is_array else isinstance(score, numbers.Real)):
-            raise TypeError(f"score_mod must return one score, got {checks.describe(score)}.")
-        if jnp.result_type(score) == np.bool_:
-            raise TypeError(
-                "score_mod must return a score, got a boolean. To mask, return "
-                "jnp.where(allowed, score, -jnp.inf)."
-            )
-        return jnp.asarray(score)
-
-    if not callable(score_mod):
-        raise TypeError(f"score_mod must be a function, got {checks.describe(score_mod)}.")
-    rows = jax.tree.map(lambda x: np.zeros(x.shape[1:], dtypes.accumulator(x.dtype)), data)
-    args = np.zeros((), dtype), *np.zeros(3, np.int32), *rows
-    program = callables.trace(checked, args, ())[0]
-    if program.trace.jaxpr.effects:
-        raise TypeError(
-            "score_mod must be pure, but it prints, writes, or uses a mesh axis. Call axis_index "
-            "and collectives outside, and close over their results."
-        )
-    fix = "Pass dropout= and key=, or fold the head and the positions into the key."
-    hazards.refuse_constant_draws(program, "score_mod", "pair", fix)
-    return meshless(program, jax.tree.leaves(args))
-
-
 class _Options(TypedDict, total=False):
     causal: bool
     window: tuple[int | None, int | None] | None
@@ -215,6 +154,7 @@ class _Options(TypedDict, total=False):
     key: Array | None
     precision: lax.PrecisionLike
     key_lengths: Values | None
+    page_table: Values | None
     q_data: PyTree
     k_data: PyTree
     implementation: Literal["xla", "cudnn"] | None
@@ -224,20 +164,25 @@ class _Options(TypedDict, total=False):
 @overload
 def attention(
     q: Ragged,
-    k: Ragged,
-    v: Ragged,
+    k: Ragged | Values,
+    v: Ragged | Values,
     *,
     return_residual: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> Ragged: ...
 @overload
 def attention(
-    q: Ragged, k: Ragged, v: Ragged, *, return_residual: Literal[True], **options: Unpack[_Options]
+    q: Ragged,
+    k: Ragged | Values,
+    v: Ragged | Values,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Options],
 ) -> tuple[Ragged, Ragged]: ...
 def attention(
     q: Ragged,
-    k: Ragged,
-    v: Ragged,
+    k: Ragged | Values,
+    v: Ragged | Values,
     *,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
@@ -247,6 +192,7 @@ def attention(
     key: Array | None = None,
     precision: lax.PrecisionLike = None,
     key_lengths: Values | None = None,
+    page_table: Values | None = None,
     q_data: PyTree = None,
     k_data: PyTree = None,
     return_residual: bool = False,
@@ -274,6 +220,11 @@ def attention(
         key_lengths: `[B]`. Only this many keys at the start of each sequence count, as in a cache
             that `update_slice` fills. The others are inert and cost no time, and Lk is this length.
             A traced one that exceeds its sequence, or `max_length`, gives NaN there alone.
+        page_table: int32 `[B, P]`, for a paged cache. `k`, `v` and `k_data` are then plain arrays
+            `[pages, page_size, ...]`, and `key_lengths` is required. Key `j` of sequence `i` is
+            `k[page_table[i, j // page_size], j % page_size]`. Sequences may share pages. Entries
+            and rows beyond a length are inert. A traced entry in use that is out of range gives
+            NaN in its sequence alone.
         q_data: A batch with the offsets of `q`, or a pytree of them, such as times or coordinates.
             `score_mod` then takes two more arguments: the query's row of it, and the key's row of
             `k_data`. Floats get gradients, and half precision arrives as float32.
@@ -302,22 +253,23 @@ def attention(
             "score_mod=lambda score, head, i, j, q_row, k_row: ..."
         )
     (queries,), q_data, offsets = _unpack_with_data([q], "q", q_data)
-    (keys, values), k_data, key_offsets = _unpack_with_data([k, v], "kv", k_data)
-    level_checks.paired([offsets], [key_offsets], "q", "k")
-    _check_shapes(queries, keys, values)
-    lengths = None
-    if key_lengths is not None:
-        lengths, _ = unpacking.counts_per_sequence(key_lengths, [key_offsets], "key_lengths")
-    may_overrun = lengths is not None and not _is_known_to_fit(lengths, key_offsets)
+    is_paged = page_table is not None
+    cache = (
+        _paged_cache(k, v, k_data, key_lengths, offsets, page_table)
+        if is_paged
+        else _contiguous_cache(k, v, k_data, key_lengths, offsets)
+    )
+    _check_shapes(queries, cache.like.k, cache.like.v)
     limit = checks.MAX_SIZE if max_length is None else checks.as_size(max_length, "max_length")
     if max_length is not None:
         offsets = _check_max_length(offsets, len(queries), q.lengths, limit, "q")
-        if lengths is None or checks.concrete(lengths) is not None:
-            counts = k.lengths if lengths is None else lengths
+        if cache.lengths is None or checks.concrete(cache.lengths) is not None:
+            counts = cache.places.lengths if cache.lengths is None else cache.lengths
             offsets = _check_max_length(offsets, len(queries), counts, limit, "k")
-    q, k = repack(queries, [offsets]), repack(keys, [key_offsets])
-    qkv, bounds = (queries, keys, values), _as_window(window, causal, len(queries), len(keys))
-    rate, wide = _as_rate(dropout, key), dtypes.accumulator(_dtype(*qkv))
+    q, qkv = repack(queries, [offsets]), (queries, cache.keys.k, cache.keys.v)
+    most_keys = cache.places.shape[1] * cache.keys.k.shape[1] if is_paged else len(cache.keys.k)
+    bounds = as_window(window, causal, len(queries), most_keys)
+    rate, wide = as_rate(dropout, key), dtypes.accumulator(xla.result_dtype(*qkv))
     scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale
     kernel = "xla" if implementation is None else implementation
     is_fused = checks.as_choice(kernel, "implementation", ["xla", "cudnn"]) == "cudnn"
@@ -327,23 +279,22 @@ def attention(
                 'implementation="cudnn" pads each sequence, and so needs max_length. Pass a static '
                 "bound on their lengths."
             )
-        given = {"score_mod": score_mod is not None, "dropout": rate > 0}
+        given = {"score_mod": score_mod is not None, "dropout": rate > 0, "page_table": is_paged}
         cudnn.check_supported(
             qkv, bounds, scale, precision, **given, return_residual=return_residual
         )
     if is_fused and len(q):
-        results = [cudnn.attend(q, k, values, lengths, limit, bounds, scale)]
+        results = [cudnn.attend(q, cache.places, cache.keys.v, cache.lengths, limit, bounds, scale)]
     else:
-        results = _attention(
-            *(q, q_data, k, values, k_data, lengths),
+        data = q_data, cache.like.data
+        scoring = xla.Scoring(
             coerce.as_fill(scale, wide, "scale"),
-            None if score_mod is None else _trace(score_mod, wide, (q_data, k_data)),
+            None if score_mod is None else trace_score_mod(score_mod, wide, data),
             key if rate else None,
-            window=bounds,
-            dropout=rate,
-            precision=precision,
-            residual=bool(return_residual),
         )
-    if may_overrun:
-        results = [_mark_overruns(x, lengths, k.lengths, limit=limit) for x in results]
+        static = xla.Static(bounds, rate, precision, bool(return_residual))
+        attend = xla.attend_to_pages if is_paged else xla.attend
+        results = attend(q, q_data, cache.places, cache.keys, cache.lengths, scoring, static=static)
+    if cache.capacities is not None:
+        results = [_mark_overruns(x, cache.lengths, cache.capacities, limit=limit) for x in results]
     return (results[0], results[1]) if return_residual else results[0]
