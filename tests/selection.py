@@ -35,7 +35,6 @@ ops/test_attention.py
 ops/test_callables.py
 ops/test_convolution.py
 ops/test_convolution_peers.py
-ops/test_cudnn.py::test_gradients
 ops/test_dense.py
 ops/test_everyday.py
 ops/test_jobs.py

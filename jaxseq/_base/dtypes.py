@@ -112,3 +112,10 @@ def pool_dtype(dtype: np.dtype, mode: str) -> np.dtype:
     if mode == "sum":
         return sum_dtype(dtype)
     return mean_dtype(dtype) if mode in ("mean", "sqrt") else dtype
+
+
+def is_algorithm(precision: Any) -> bool:
+    """Whether `precision`, or else the default, is an algorithm, which only `dot_general` obeys."""
+    precision = precision or jax.default_matmul_precision.value
+    is_object = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return is_object or precision in lax.DotAlgorithmPreset.__members__

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
-from tests.records.helpers import FLAT, RECURRENT, features, matrix
+from tests.records.helpers import FLAT, RECURRENT, T, features, matrix
 from tests.records.record import WIDTH, Large, Record, Small, per_sequence, per_slot, weight
 from tests.records.shapes import args_of, half
 from tests.references import reference_attention, reference_knn, reference_linear_attention
@@ -53,7 +53,7 @@ def reference_attended_by_time(s, k, q_time, k_time):
 
 def attended_through_pages(r, k, v):
     """Each sequence's keys go to its own pages of 2, in reverse order, and are read from there."""
-    width = (r.capacity + 1) // 2
+    width = T // 2
     first = np.arange(1, len(r) + 1, dtype=np.int32) * width - 1
     paging = {"page_table": first[:, None] - np.arange(width, dtype=np.int32)[None]}
     pools = [jnp.zeros((len(r) * width, 2, *x.shape[2:]), x.dtype) for x in (k, v)]
@@ -101,7 +101,8 @@ RECORDS = [
             attended_through_pages,
             lambda s, k, v: reference_attention(heads(s), k, v, causal=True),
             label="pages",
-            takes={"k": per_slot(1, 1), "v": per_slot(1, 2)},
+            takes={"k": per_slot(1, 1), "v": per_slot(1, 1)},
+            padded=True,
             **RECURRENT,
         ),
         Large(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxseq._base import dtypes
 from jaxseq._base.indexing import iota, where_rows
 from jaxseq._base.tracing import loops, platform
 from jaxseq._kernels.rearrange import ranges
@@ -31,17 +32,19 @@ def gram(a: Array, b: Array, sizes: Array, *, precision: Any) -> Array:
     return where_rows(sizes > 0, lax.ragged_dot_general(a, b, sizes, axes, precision, np.float32))
 
 
+def _is_native(a: Array, b: Array, offsets: Array, *, precision: Any, **_: Any) -> bool:
+    if dtypes.is_algorithm(precision):  # `ragged_dot` would drop it.
+        return False
+    return a.dtype in (np.float32, jnp.bfloat16) and min(a.size, b.size, len(offsets) - 1) > 0
+
+
 def with_nan_isolation(native: _Product, tiled: _Product) -> _Product:
     """`ragged_dot` may multiply another group's numbers by zero, so it never sees NaN or inf.
 
     The results that they reach are not finite either, and come from the loop, which is rarely run.
     """
 
-    @platform.only_if(
-        lambda a, b, offsets, **_: (
-            a.dtype in (np.float32, jnp.bfloat16) and min(a.size, b.size, len(offsets) - 1) > 0
-        )
-    )
+    @platform.only_if(_is_native)
     def variant(a: Array, b: Array, offsets: Array, **options: Any) -> Array:
         sizes = ranges.readable(offsets, len(a))[1]
         a, b = (_mask_tail(x, sizes) if x.ndim == 2 else x for x in (a, b))

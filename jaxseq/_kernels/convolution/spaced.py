@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxseq._base import dtypes
 from jaxseq._base.checks import MAX_SIZE
 from jaxseq._base.indexing import iota, where_rows
 from jaxseq._base.tracing.transforms import transpose
@@ -36,9 +37,7 @@ def _gap(window: Window) -> int:
 
 def suits(a: Array, b: Array, offsets: Array, new_offsets: Array, *, conv: Convolution) -> bool:
     """Whether the gaps add at most half to the work, and `lax.conv` is fast for these operands."""
-    precision = conv.precision or jax.default_matmul_precision.value
-    is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if is_algorithm or precision in lax.DotAlgorithmPreset.__members__:  # It takes none of those.
+    if dtypes.is_algorithm(conv.precision):
         return False
     gaps, rows, window = (len(offsets) - 2) * _gap(conv.window), conv.result[0], conv.window
     slots = (rows + gaps) * window.stride + window.span

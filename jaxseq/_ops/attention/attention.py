@@ -22,8 +22,14 @@ from jaxseq._core.ragged import Ragged, repack, unpack_together
 from jaxseq._core.roles import PerSequence, PerSlot
 from jaxseq._kernels.offsets import offset_math, validity
 from jaxseq._kernels.rearrange import pages
-from jaxseq._ops.attention import cudnn, xla
-from jaxseq._ops.attention.options import ScoreMod, as_rate, as_window, trace_score_mod
+from jaxseq._ops.attention import cudnn, splash, xla
+from jaxseq._ops.attention.options import (
+    ScoreMod,
+    as_rate,
+    as_window,
+    check_limits,
+    trace_score_mod,
+)
 
 
 @op
@@ -157,7 +163,7 @@ class _Options(TypedDict, total=False):
     page_table: Values | None
     q_data: PyTree
     k_data: PyTree
-    implementation: Literal["xla", "cudnn"] | None
+    implementation: Literal["xla", "cudnn", "splash"] | None
     max_length: int | None
 
 
@@ -196,7 +202,7 @@ def attention(
     q_data: PyTree = None,
     k_data: PyTree = None,
     return_residual: bool = False,
-    implementation: Literal["xla", "cudnn"] | None = None,
+    implementation: Literal["xla", "cudnn", "splash"] | None = None,
     max_length: int | None = None,
 ) -> Ragged | tuple[Ragged, Ragged]:
     """Scaled dot-product attention within each sequence, by the FlashAttention algorithm.
@@ -232,8 +238,9 @@ def attention(
         return_residual: Also return the logsumexp of each query's scores, by which results over
             parts of the keys merge.
         implementation: None or `"xla"` for jaxseq's own kernel. `"cudnn"` pads to `max_length` and
-            calls cuDNN's fused kernel on an NVIDIA GPU. That takes half precision, has first-order
-            reverse gradients only, and refuses the options that it lacks.
+            calls cuDNN's fused kernel on an NVIDIA GPU, in half precision. `"splash"` calls JAX's
+            fused kernel on a TPU, for `q` and `k` with equal offsets. Both need `max_length`, have
+            first-order reverse gradients only, and refuse the options that they lack.
         max_length: A static bound on each sequence's queries, and on its keys that count.
 
     Returns:
@@ -272,19 +279,26 @@ def attention(
     rate, wide = as_rate(dropout, key), dtypes.accumulator(xla.result_dtype(*qkv))
     scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale
     kernel = "xla" if implementation is None else implementation
-    is_fused = checks.as_choice(kernel, "implementation", ["xla", "cudnn"]) == "cudnn"
-    if is_fused:
-        if max_length is None:
-            raise ValueError(
-                'implementation="cudnn" pads each sequence, and so needs max_length. Pass a static '
-                "bound on their lengths."
-            )
+    kernel = checks.as_choice(kernel, "implementation", ["xla", "cudnn", "splash"])
+    if kernel != "xla":
         given = {"score_mod": score_mod is not None, "dropout": rate > 0, "page_table": is_paged}
-        cudnn.check_supported(
-            qkv, bounds, scale, precision, **given, return_residual=return_residual
+        given["key_lengths"] = kernel == "splash" and key_lengths is not None
+        given["return_residual"] = return_residual
+        given["precision"] = precision not in (None, "default", lax.Precision.DEFAULT)
+        limits = {f"takes no {name}": is_given for name, is_given in given.items()}
+        limits["needs max_length, a static bound on the lengths"] = max_length is None
+        limits |= cudnn.limits(qkv, bounds, scale) if kernel == "cudnn" else splash.limits(qkv)
+        check_limits(kernel, limits)
+    if kernel == "splash":
+        names = 'With implementation="splash", q and k'
+        shared = level_checks.common_levels(
+            q.levels, cache.places.levels, (len(queries), len(cache.keys.k)), names
         )
-    if is_fused and len(q):
+        q = repack(queries, shared)
+    if kernel == "cudnn" and len(q) and queries.size:
         results = [cudnn.attend(q, cache.places, cache.keys.v, cache.lengths, limit, bounds, scale)]
+    elif kernel == "splash" and len(q) and queries.size:
+        results = [splash.attend(q, *qkv[1:], limit, bounds, coerce.as_fill(scale, wide, "scale"))]
     else:
         data = q_data, cache.like.data
         scoring = xla.Scoring(

@@ -1,7 +1,7 @@
 """Checking the options of `attention`."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -78,3 +78,13 @@ def trace_score_mod(score_mod: ScoreMod, dtype: np.dtype, data: PyTree) -> calla
     fix = "Pass dropout= and key=, or fold the head and the positions into the key."
     hazards.refuse_constant_draws(program, "score_mod", "pair", fix)
     return meshless(program, jax.tree.leaves(args))
+
+
+def check_limits(implementation: str, limits: Mapping[str, Any]) -> None:
+    """Refuses, by name, what a fused kernel cannot do. Each limit says whether it is broken."""
+    for reason, is_broken in limits.items():
+        if is_broken:
+            raise ValueError(
+                f'implementation="{implementation}" {reason}. Leave implementation out for '
+                "jaxseq's own kernel, which has no such limit."
+            )
