@@ -73,6 +73,10 @@ def experts(count, mean, inputs, outputs, dtype="float32"):
     return ragged(count, mean, inputs, dtype=dtype), array(count, inputs, outputs, dtype=dtype)
 
 
+def filters(count, mean, *row, taps):
+    return ragged(count, mean, *row), array(*taps, row[-1], row[-1])
+
+
 def bags(count, mean, rows, width):
     return array(rows, width), ragged(count, mean, dtype="int32")
 
@@ -132,7 +136,7 @@ WORKLOADS = {
         bench=(16, 2048, 8, 8, 64),
         check=(8, 512, 16, 4, 128),
         h100=(64, 2048, *GROUPED_HEADS),
-        large=(16, 2048, 8, 8, 64),
+        large=(16, 2048, 32, 2, 64),
     ),
     "attention, sentences": Workload(
         js.attention,
@@ -167,6 +171,10 @@ WORKLOADS = {
         large=(64, 256, 256, 256),
     ),
     "gram": Workload(js.gram, lambda *size: (ragged(*size),) * 2, bench=GROUPS, large=GROUPS),
+    "conv1d": Workload(js.conv1d, partial(filters, taps=[7]), check=(8, 1024, 64)),
+    "conv2d": Workload(
+        partial(js.conv2d, stride=2), partial(filters, taps=[3, 3]), check=(8, 128, 40, 32)
+    ),
     "softmax": Workload(js.softmax, ragged, **SCALARS, h100=(4096, 256)),
     "cumsum": Workload(js.cumsum, ragged, **SCALARS),
     "sort": Workload(js.sort, ragged, **SCALARS),

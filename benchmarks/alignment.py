@@ -9,7 +9,8 @@ import torch
 import jaxseq as js
 from benchmarks.baselines import obvious_padded, padded_crf
 from benchmarks.measure import compiled
-from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import SHAPES, Case, Data, listed, tensor, workload
 
 
 def ctc(shape, proportional):

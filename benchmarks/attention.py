@@ -12,7 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import jaxseq as js
 from benchmarks.baselines import obvious_ids, obvious_padded, padded_attention, unpadded
-from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import SHAPES, Case, Data, listed, tensor, workload
 from workloads import WORKLOADS
 
 SIGMA = 0.8

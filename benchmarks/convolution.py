@@ -9,7 +9,8 @@ from jax import lax
 import jaxseq as js
 from benchmarks.baselines import dense_conv
 from benchmarks.measure import compiled
-from benchmarks.workload import Case, Data, make_lengths, normal, tensor, workload
+from benchmarks.samples import make_lengths, normal
+from benchmarks.workload import Case, Data, tensor, workload
 
 FRONT_END = [(10, 1, 5), *[(3, 512, 2)] * 4, *[(2, 512, 2)] * 2]  # Taps, inputs and stride.
 HOP = 320  # The product of those strides.

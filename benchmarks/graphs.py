@@ -6,7 +6,8 @@ import numpy as np
 
 import jaxseq as js
 from benchmarks.measure import compiled
-from benchmarks.workload import Case, make_lengths, normal, workload
+from benchmarks.samples import make_lengths, normal
+from benchmarks.workload import Case, workload
 
 
 @workload(

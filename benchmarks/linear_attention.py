@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from benchmarks.workload import Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import Case, Data, listed, tensor, workload
 
 SIZES = "B={} mean {} {}x{}".format(*listed("linear_attention, delta rule")[1])
 

@@ -7,7 +7,8 @@ import torch
 
 import jaxseq as js
 from benchmarks.baselines import obvious_ids, obvious_padded
-from benchmarks.workload import DEVICE, SHAPES, Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import DEVICE, SHAPES, Case, Data, listed, tensor, workload
 
 
 @workload("reverse [262k, 16]")

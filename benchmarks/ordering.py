@@ -7,7 +7,8 @@ import torch
 
 import jaxseq as js
 from benchmarks.baselines import obvious_padded, obvious_sort
-from benchmarks.workload import DEVICE, Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import DEVICE, Case, Data, listed, tensor, workload
 
 
 def dense_top_k(kind, dtype):

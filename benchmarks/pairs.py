@@ -10,7 +10,8 @@ import torch
 import jaxseq as js
 from benchmarks.attention import SIGMA
 from benchmarks.baselines import obvious_padded, unpadded
-from benchmarks.workload import SHAPES, Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import SHAPES, Case, Data, listed, tensor, workload
 
 
 @workload("knn k=16 B=32 mean 1000 D=3", must=1.2, key="knn")

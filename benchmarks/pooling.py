@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.baselines import obvious_ids, obvious_pool
-from benchmarks.workload import DEVICE, Case, Data, listed, normal, tensor, workload
+from benchmarks.samples import normal
+from benchmarks.workload import DEVICE, Case, Data, listed, tensor, workload
 
 HEADLINE = ["log-normal"]
 

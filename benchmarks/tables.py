@@ -7,7 +7,8 @@ import optax
 import torch
 
 import jaxseq as js
-from benchmarks.workload import Case, make_lengths, normal, tensor, workload
+from benchmarks.samples import make_lengths, normal
+from benchmarks.workload import Case, tensor, workload
 
 ROWS, WIDTH, BAGS, MEAN = 2_000_000, 32, 1024, 20
 OPTIMIZERS = {

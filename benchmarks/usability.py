@@ -12,7 +12,7 @@ import pyarrow as pa
 
 import jaxseq as js
 from benchmarks.measure import best_ms, compiled, compiled_cold, race
-from benchmarks.workload import make_lengths, normal
+from benchmarks.samples import make_lengths, normal
 
 SMALL = 4, 32  # Sequences and slots.
 

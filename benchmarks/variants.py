@@ -10,8 +10,8 @@ import numpy as np
 
 import jaxseq as js
 from benchmarks import measure
+from benchmarks.samples import normal
 from benchmarks.usability import sample
-from benchmarks.workload import normal
 
 
 def batch(*row, count=4096, total=2**20):

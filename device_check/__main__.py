@@ -1,4 +1,7 @@
-"""Checks the main ops on JAX's default device against float64 on the CPU, and times them."""
+"""Checks the main ops on JAX's default device against float64 on the CPU, and times them.
+
+Then it times whole training steps beside plain JAX, and ends with a verdict.
+"""
 
 import argparse
 import os
@@ -7,10 +10,11 @@ import subprocess
 import sys
 import time
 
+from benchmarks.step_models import MODELS
 from device_check.cases import CASES
-from device_check.measure import HEADER, row
+from device_check.report import OPS, STEPS, verdict
 
-BUDGET, PER_CASE = 450, 120  # Seconds.
+BUDGET, PER_CASE = 900, 120  # Seconds.
 
 
 def run(*args, seconds):
@@ -27,26 +31,36 @@ def run(*args, seconds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m device_check", description=__doc__)
-    parser.add_argument("filter", nargs="?", default="", help="a regular expression for the ops")
-    names = list(filter(re.compile(parser.parse_args().filter, re.IGNORECASE).search, CASES))
-    if not names:
-        parser.error(f"no op matches. Choose among: {'; '.join(CASES)}")
+    parser.add_argument("filter", nargs="?", default="", help="a regular expression for the rows")
+    pattern = re.compile(parser.parse_args().filter, re.IGNORECASE)
+    titles = {name: f"step, {model.title.partition(' on ')[0]}" for name, model in MODELS.items()}
+    ops, steps = (
+        list(filter(pattern.search, CASES)),
+        [x for x in MODELS if pattern.search(titles[x])],
+    )
+    if not ops + steps:
+        parser.error(f"nothing matches. Choose among: {'; '.join([*CASES, *titles.values()])}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave memory for torch.
     if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
         os.environ["JAX_PLATFORMS"] += ",cpu"
 
-    end, failed = time.monotonic() + BUDGET, []
+    end, text = time.monotonic() + BUDGET, ""
     setup, error = run(seconds=PER_CASE)
     if error:
         sys.exit(f"JAX did not start: {error}")
-    print(f"{setup}\n{HEADER}", flush=True)
-    for name in names:
-        lines, error = run(name, seconds=max(min(PER_CASE, end - time.monotonic()), 0))
-        lines += row(name, result=f"FAILED: {error}") + "\n" if error else ""
-        print(lines, end="", flush=True)
-        failed += [name] * ("FAILED" in lines)
-    print(f"\nFailed: {'; '.join(failed)}." if failed else "\nAll ops agree with the CPU.")
-    sys.exit(bool(failed))
+    print(setup, end="")
+    for table, names in [(OPS, ops), (STEPS, steps)]:
+        if names:
+            print(f"\n{table.header}", flush=True)
+        for name in names:
+            lines, error = run(name, seconds=max(min(PER_CASE, end - time.monotonic()), 0))
+            lines += (
+                table.row(titles.get(name, name), result=f"FAILED: {error}") + "\n" if error else ""
+            )
+            print(lines, end="", flush=True)
+            text += lines
+    print(f"\n{verdict(setup, text)}")
+    sys.exit("FAILED" in text)
 
 
 if __name__ == "__main__":

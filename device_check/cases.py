@@ -15,6 +15,8 @@ import numpy as np
 import jaxseq as js
 from workloads import WORKLOADS
 
+WITH_PRODUCTS = "attention", "linear_attention", "conv1d", "conv2d", "matmul", "gru"
+
 
 @dataclasses.dataclass
 class Case:
@@ -23,7 +25,7 @@ class Case:
     ints: list
     peers: list  # Each takes torch and `ints`, and gives a function of `floats`.
     has_products: bool
-    cudnn: Callable | None
+    fused: dict[str, Callable]  # `fn` by each fused kernel that takes this workload.
 
 
 def offsets_of(r):
@@ -43,6 +45,8 @@ def numbers(op, shapes):
         return x.astype(jnp.bfloat16).astype(np.float32)
 
     def fill(x):
+        if isinstance(x, np.ndarray):  # Lengths, or a page table.
+            return x
         if not isinstance(x, js.Ragged):  # Large weights would saturate a recurrence.
             return jax.tree.map(partial(normal, scale=0.05 if op == "gru" else 1.0), x)
         offsets = offsets_of(x)
@@ -73,10 +77,12 @@ def build(name, factor):
         results = jax.tree.leaves(workload.fn(*args, **options))
         return max((x for x in results if jnp.issubdtype(x.dtype, jnp.floating)), key=np.size)
 
-    cudnn = None
-    if op == "attention":
-        cudnn = partial(fn, implementation="cudnn", max_length=int(np.diff(ints[-1]).max()))
-    return Case(fn, floats, ints, PEERS.get(name, []), op in ("attention", "matmul", "gru"), cudnn)
+    fused = {}
+    if workload.fn is js.attention or name == "attention, causal documents":
+        longest = int(np.diff(ints[-1]).max())
+        kernels = ["cudnn"] if "decoding" in name else ["cudnn", "splash"]
+        fused = {x: partial(fn, implementation=x, max_length=longest) for x in kernels}
+    return Case(fn, floats, ints, PEERS.get(name, []), op in WITH_PRODUCTS, fused)
 
 
 def _lengths(offsets):

@@ -11,21 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
+from benchmarks.step_models import MODELS
 from device_check.cases import CASES
-
-_COLUMNS = ["op", "dtype", "error", "in gradients", "ms", "torch ms", "with gradient", "torch ms"]
-_COLUMNS += ["compile s", "result"]
-HEADER = f"| {' | '.join(_COLUMNS)} |\n" + "| --- " * len(_COLUMNS) + "|"
+from device_check.report import OPS, STEPS
 
 # Of the largest error, as a share of the largest value.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
+STEP_TOLERANCE = 2e-3
 # By default a GPU multiplies float32 as TF32, and a TPU as bfloat16.
 PRODUCTS = {"gpu": 5e-3, "tpu": 3e-2}
-
-
-def row(name, dtype="", cells=("",) * 7, *, result):
-    result = " ".join(result.split())[:200].replace("|", r"\|")
-    return f"| {' | '.join([name, dtype, *cells, result])} |"
 
 
 def figure(x):
@@ -43,6 +37,10 @@ def error(got, expected):
         largest = np.abs(y[finite]).max(initial=1e-30)
         worst = max(worst, np.abs(x[finite] - y[finite]).max(initial=0) / largest)
     return worst
+
+
+def judge(worst, limit):
+    return "ok" if worst <= limit else f"FAILED: an error above {limit:g}"
 
 
 def milliseconds(call):
@@ -129,22 +127,65 @@ def measure(case, fn, dtype, expected, cotangent, has_peer):
     theirs = torch_times(case, dtype, expected[0], cotangent) if has_peer else ["", ""]
     limit = max(TOLERANCE[dtype], PRODUCTS.get(jax.default_backend(), 0) * case.has_products)
     cells = [f"{x:.0e}" for x in errors] + [ms[0], theirs[0], ms[1], theirs[1], f"{seconds:.1f}"]
-    return cells, "ok" if max(errors) <= limit else f"FAILED: an error above {limit:g}"
+    return cells, judge(max(errors), limit)
+
+
+def fused_kernel():
+    """The `implementation` that this device has, if any."""
+    if "NVIDIA" in jax.devices()[0].device_kind:
+        return "cudnn"
+    return "splash" if jax.default_backend() == "tpu" else None
+
+
+def step_row(name):
+    """The loss and its gradient beside plain JAX's, at the model's largest size."""
+    model = MODELS[name]
+    size = model.sizes[-1]
+    step = model.build(**size)
+
+    def run(loss, batches):
+        """The sum of the results, the milliseconds, and the seconds to compile."""
+        args = jax.device_put([(step.params, *batch) for batch in batches])
+        start = time.perf_counter()
+        programs = [jax.jit(jax.value_and_grad(loss)).lower(*x).compile() for x in args]
+        seconds = time.perf_counter() - start
+
+        def call():
+            return jax.block_until_ready([fn(*x) for fn, x in zip(programs, args, strict=True)])
+
+        return (
+            jax.tree.leaves(jax.tree.map(lambda *xs: sum(xs), *call())),
+            milliseconds(call),
+            seconds,
+        )
+
+    got, ms, seconds = run(step.ours, [step.batch])
+    expected, plain_ms, plain_seconds = run(step.theirs, step.batches)
+    # Both sides round, through several layers.
+    worst, limit = (
+        error(got, expected),
+        max(STEP_TOLERANCE, 4 * PRODUCTS.get(jax.default_backend(), 0)),
+    )
+    cells = [f"{worst:.0e}", figure(ms), figure(plain_ms), f"{seconds:.1f}", f"{plain_seconds:.1f}"]
+    return STEPS.row(model.title.format(**size), step.peer, *cells, result=judge(worst, limit))
 
 
 def rows(name):
+    if name in MODELS:
+        yield step_row(name)
+        return
     backend = jax.default_backend()
     case = CASES[name](1 if backend == "cpu" else 4)
     cotangent, expected = reference(case)
     runs = [(dtype, case.fn, dtype, bool(case.peers and torch_device())) for dtype in TOLERANCE]
-    if case.cudnn and "NVIDIA" in jax.devices()[0].device_kind:
-        runs.append(("bfloat16, cuDNN", case.cudnn, "bfloat16", False))
+    if (kernel := fused_kernel()) in case.fused:
+        runs.append((f"bfloat16, {kernel}", case.fused[kernel], "bfloat16", False))
     for label, fn, dtype, has_peer in runs:
         try:
             cells, result = measure(case, fn, dtype, expected, cotangent, has_peer)
-            yield row(name, label, cells, result=result)
+            yield OPS.row(name, label, *cells, result=result)
         except Exception as failure:
-            yield row(name, label, result=f"FAILED: {type(failure).__name__}: {failure}")
+            yield OPS.row(name, label, result=f"FAILED: {type(failure).__name__}: {failure}")
 
 
 def setup():

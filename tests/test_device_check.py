@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import step_models
 from device_check import __main__ as command
 from device_check import measure
 from device_check.cases import CASES, PEERS
+from device_check.report import OPS, STEPS, verdict
+from tests import fused
 from workloads import WORKLOADS
 
 
@@ -65,10 +68,58 @@ def test_nan_is_an_error():
 
 def test_the_command_goes_on_after_a_crash(monkeypatch, capsys):
     monkeypatch.setattr(command, "CASES", ["no such op", "cumsum"])
-    monkeypatch.setattr(sys, "argv", ["device_check"])
+    monkeypatch.setattr(sys, "argv", ["device_check", "no such|cumsum"])
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with pytest.raises(SystemExit, match="True"):
         command.main()
     table = capsys.readouterr().out
     assert (table.count("FAILED: exit 1 KeyError"), table.count("| ok |")) == (1, 2)
-    assert table.endswith("Failed: no such op.\n")
+    assert table.endswith("failed: no such op.\n- 2 of 3 rows give the right numbers.\n")
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "splash"])
+def test_the_fused_kernel_of_the_device_gets_a_row(kernel, monkeypatch, small):
+    monkeypatch.setattr(measure, "fused_kernel", lambda: kernel)
+    monkeypatch.setattr(measure, "torch_device", lambda: None)
+    with getattr(fused, kernel)():
+        text = "\n".join(measure.rows("attention, sentences"))
+    found = [(row["dtype"], row["result"]) for row in OPS.parse(text)]
+    assert found == [("float32", "ok"), ("bfloat16", "ok"), (f"bfloat16, {kernel}", "ok")]
+
+
+@pytest.mark.parametrize(("factor", "result"), [(1, "ok"), (1.1, "FAILED: an error above 0.002")])
+def test_a_step_is_checked_against_plain_jax(factor, result, monkeypatch, unoptimized):
+    step = step_models.graph_network(size=4, count=3)
+    changed = step._replace(ours=lambda *args: factor * step.ours(*args))
+    monkeypatch.setitem(
+        step_models.MODELS, "gin", step_models.Model("a GIN", 1, [{}], lambda: changed)
+    )
+    (row,) = STEPS.parse(*measure.rows("gin"))
+    assert (row["step"], row["plain JAX"], row["result"]) == ("a GIN", "segment_sum", result)
+
+
+def test_the_verdict_follows_from_the_rows():
+    def op(name, dtype, forward, both, torch=""):
+        return OPS.row(name, dtype, "0", "0", forward, torch, both, torch, "1", result="ok")
+
+    rows = [
+        op("attention, long", "bfloat16", "1", "8", "4"),
+        op("attention, long", "bfloat16, cudnn", "9", "2"),
+        op("attention, decoding", "bfloat16", "1", "9"),
+        op("attention, decoding", "bfloat16, cudnn", "3", "1"),
+        OPS.row("sort", "float32", result="FAILED: a | b"),
+        STEPS.row("a GRU on 8", "buckets", "0", "1", "8", "1", "1", result="ok"),
+        STEPS.row("a GIN on 8", "segment_sum", "0", "2", "1", "1", "1", result="ok"),
+    ]
+    assert verdict("a GPU.", "\n".join(rows)).split("\n- ") == [
+        "Verdict for a GPU.",
+        "Do not rely on these, which failed: sort float32.",
+        "6 of 7 rows give the right numbers.",
+        "Whole training steps take 0.50 of plain JAX's time, and are faster in 1 of 2.",
+        "Use jaxseq for a GRU (0.12).",
+        "Plain JAX is faster for a GIN (2.00).",
+        "Single ops with their gradients take 2.00 of torch's time, and are faster in 0 of 1.",
+        'For attention, long, use `implementation="cudnn"`: '
+        "cudnn takes 0.25 of the default's time.",
+        "For attention, decoding, keep the default: cudnn takes 3.00 of the default's time.",
+    ]

@@ -59,7 +59,7 @@ def _written(op):
 
 def _traffic(launch):
     """Each operand counts once, and only as much of it as the kernel's slices and gathers read."""
-    body = launch.calls[0] if launch.opcode == "fusion" else [launch]
+    body = launch.calls[0] if launch.opcode in ("fusion", "fusion-start") else [launch]
     root, read = body[-1], collections.defaultdict(float)
     results = root.operands if root.opcode == "tuple" else [root]
     read[root] = 1
@@ -89,7 +89,7 @@ def _cost(computation, trips):
     for op in computation:
         if op.opcode == "while" and op.trips is None:
             count = trips[re.findall(r"loop\d+", op.text)[-1]]
-            total += (_cost(op.body, trips) + _WAIT) * count + _WAIT
+            total += (_cost(op.body, trips) + _WAIT) * count + _WAIT if count else _WAIT
         elif op.opcode == "while":
             total += _cost(op.body, trips) * op.trips
         elif op.opcode in ("conditional", "call"):

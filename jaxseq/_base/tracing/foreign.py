@@ -70,7 +70,7 @@ def _bind(kernel: Kernel, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 def _on_one_device(kernel: Kernel, operands: Sequence[Array], indices: PyTree) -> Array:
     def forward(is_training: bool, operands: Sequence[Array], indices: PyTree) -> Any:
-        return _bind(kernel, lambda *args: kernel.forward(*args, is_training), operands, indices)
+        return _bind(kernel, lambda x, at: kernel.forward(x, at, is_training), operands, indices)
 
     def backward(residuals: PyTree, cotangent: Array) -> Any:
         return tuple(_bind(kernel, kernel.backward, residuals, cotangent)), None

@@ -14,8 +14,6 @@ from jaxseq._base.tracing import platform
 from jaxseq._base.tracing.transforms import custom_jvp
 from jaxseq._kernels.barrier import cpu
 
-LARGE = cpu.LARGE
-
 
 @platform.kernel(cpu=cpu.loop_barrier)
 def _barrier(x: Array) -> Any:
@@ -31,3 +29,8 @@ def materialize(x: Array) -> Array:
 
 
 materialize.defjvp(lambda primals, tangents: (materialize(*primals), tangents[0]))
+
+
+def materialize_if_large(x: Array, readers: Array) -> Array:
+    """For speed alone, where `x` would be computed again for each element of `readers`."""
+    return materialize(x) if readers.size >= cpu.LARGE else x

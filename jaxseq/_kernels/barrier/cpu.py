@@ -27,5 +27,5 @@ def loop_barrier(tree: Tree) -> Tree:
 
 
 def barrier_if_large(tree: Tree) -> Tree:
-    """For speed: a gather that is fused into a loop stops it from being vectorized."""
+    """For speed: in jax 0.10 a gather that is fused into a loop stops it from being vectorized."""
     return loop_barrier(tree) if any(x.size >= LARGE for x in jax.tree.leaves(tree)) else tree

@@ -17,11 +17,11 @@ _SIMD_LANES = 16
 
 
 class Unread(NamedTuple):
-    """A block `[G, S, D]` of `buffer`, which is `[N, G, D]`. Only its first `count` slots exist."""
+    """A block `[G, S, D]` of `buffer`, which is `[N, G, D]`. Only `length` of its slots exist."""
 
     buffer: Array
     slots: Array
-    count: Array
+    length: Array
 
     def _row(self, j: Array) -> Array:
         """`[G, 1, D]`."""
@@ -37,12 +37,12 @@ class Unread(NamedTuple):
             return set_rows(scores, lanes.sum(2)[None], j)
 
         zeros = jnp.zeros((len(self.slots), *q.shape[:2]), q.dtype)
-        return jnp.moveaxis(loops.fori_loop(self.count, score, zeros), 0, 2)
+        return jnp.moveaxis(loops.fori_loop(self.length, score, zeros), 0, 2)
 
     def weighted_sum(self, weights: Array) -> Array:
         """`[G, R, S]` times the block: `[G, R, D]`."""
         by_slot = jnp.moveaxis(weights, 2, 0)[..., None]
         zeros = jnp.zeros((*weights.shape[:2], self.buffer.shape[2]), weights.dtype)
         return loops.fori_loop(
-            self.count, lambda j, total: total + get_row(by_slot, j) * self._row(j), zeros
+            self.length, lambda j, total: total + get_row(by_slot, j) * self._row(j), zeros
         )

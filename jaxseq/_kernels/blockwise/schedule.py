@@ -190,6 +190,8 @@ def step_shape(tiling: Tiling, sizes: Sizes, lengths: Lengths) -> StepShape:
     """Steps as large as memory allows, since each waits for the host."""
     shape = one_lane(tiling, *_tile_shape(tiling, *lengths), sizes)
     elements = min(max(_STEP_PER_OPERAND * sizes.operand_size, _MIN_STEP), _MAX_STEP)
+    if lengths.rows > sizes.rows / sizes.batch:  # A class of long sequences has few blocks.
+        elements //= 2
     lanes = max(elements // shape.elements, 2 if tiling.single_row else 1)
     lanes = 2 ** round(math.log2(lanes))  # As the sizes of batches and caches usually are.
     split = tiling.can_merge and _is_decoding(tiling, *lengths)

@@ -71,7 +71,7 @@ def _invert(a: Array) -> Array:
     """
     size = a.shape[-1]
     i, j = np.indices((size, size)).reshape(2, *(1,) * (a.ndim - 2), size, size)
-    inverse = (i == j).astype(a.dtype) - jnp.where(i ^ j == 1, a, 0)
+    inverse: Array = (i == j).astype(a.dtype) - jnp.where(i ^ j == 1, a, 0)
     for level in range(1, size.bit_length() - 1):
         # The highest bit in which i and j differ is the round that joins their blocks.
         corners = jnp.where((i ^ j) >> level == 1, a, 0)

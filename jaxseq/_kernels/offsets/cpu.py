@@ -21,7 +21,8 @@ _NARROW_VECTOR, _WIDE_VECTOR = 8, 32
 
 @platform.only_if(lambda x: len(x) > _FUSED_CUMSUM)
 def cumsum(counts: Array) -> Array:
-    return loops.scan(lambda total, count: (total + count,) * 2, jnp.int32(0), counts)[1]
+    sums: Array = loops.scan(lambda total, count: (total + count,) * 2, jnp.int32(0), counts)[1]
+    return sums
 
 
 def _are_scalars(x: Array, offsets: Array, *, capacity: int) -> bool:

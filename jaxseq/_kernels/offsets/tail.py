@@ -12,7 +12,7 @@ from jaxseq._base import dtypes
 from jaxseq._base.indexing import where_rows
 from jaxseq._base.jaxprs.callables import TracedFunction
 from jaxseq._base.tracing.transforms import varying_axes
-from jaxseq._kernels.barrier import LARGE, materialize
+from jaxseq._kernels.barrier import materialize_if_large
 
 
 def fill_tail(x: Array, used: Array) -> Array:
@@ -26,7 +26,7 @@ def fill_tail(x: Array, used: Array) -> Array:
     fallback = np.linspace(0.25, 0.75, math.prod(x.shape[1:])).reshape(x.shape[1:])
     filler = jnp.where(used[0], lax.stop_gradient(x[0]), fallback.astype(x.dtype))
     # Fused with what computes `x`, the first slot is computed again for every other, unvectorized.
-    return where_rows(used, x, materialize(filler) if x.size >= LARGE else filler)
+    return where_rows(used, x, materialize_if_large(filler, x))
 
 
 def freeze_if_unused(program: TracedFunction, used: Array) -> TracedFunction:

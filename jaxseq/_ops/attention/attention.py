@@ -278,8 +278,8 @@ def attention(
     bounds = as_window(window, causal, len(queries), most_keys)
     rate, wide = as_rate(dropout, key), dtypes.accumulator(xla.result_dtype(*qkv))
     scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale
-    kernel = "xla" if implementation is None else implementation
-    kernel = checks.as_choice(kernel, "implementation", ["xla", "cudnn", "splash"])
+    chosen = "xla" if implementation is None else implementation
+    kernel = checks.as_choice(chosen, "implementation", ["xla", "cudnn", "splash"])
     if kernel != "xla":
         given = {"score_mod": score_mod is not None, "dropout": rate > 0, "page_table": is_paged}
         given["key_lengths"] = kernel == "splash" and key_lengths is not None

@@ -56,7 +56,7 @@ def make_kernel(offsets: Array, slots: int, heads: int, block: int, band: Window
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     mask = splash.MultiHeadMask([splash.LocalMask((slots, slots), band, 0)] * heads)
-    sizes = splash.BlockSizes(*[block] * 8)
+    sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes)
     # Each block reaches from the start of its first sequence to the end of its last. One in the
     # tail keeps only itself, without which its softmax would divide by zero.
@@ -80,8 +80,8 @@ def make_kernel(offsets: Array, slots: int, heads: int, block: int, band: Window
 
 def _is_spoilt(arrays: Sequence[Array], offsets: Array) -> Array:
     """`[N]`: the slots of each sequence that has a number which the kernel must not see."""
-    is_bad = sum((~(jnp.abs(x) < _MAX_MAGNITUDE)).any((1, 2)).astype(np.int32) for x in arrays)
-    return offset_math.expand(count(is_bad > 0, offsets), offsets, len(arrays[0])) > 0
+    is_bad = jnp.stack([(~(jnp.abs(x) < _MAX_MAGNITUDE)).any((1, 2)) for x in arrays]).any(0)
+    return offset_math.expand(count(is_bad, offsets), offsets, len(is_bad)) > 0
 
 
 def _cleaned(x: Array, is_spoilt: Array, offsets: Array) -> Array:
