@@ -7,13 +7,14 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxseq._base import dtypes
-from jaxseq._base.indexing import get_row, reduce_pairwise, set_rows
+from jaxseq._base.indexing import get_row, reduce_pairwise, row_size, set_rows
 from jaxseq._base.tracing import loops
 
-_SIMD_LANES = 16
+_SIMD_LANES, _CACHE_LINE = 16, 64
+_MAX_PREFETCHED = 1024  # The bytes of a row. A wider one has enough loads in flight by itself.
 
 
 class Unread(NamedTuple):
@@ -22,6 +23,27 @@ class Unread(NamedTuple):
     buffer: Array
     slots: Array
     length: Array
+
+    def prefetched(self) -> "Unread":
+        """For pages, at whose every start the processor's own prefetching breaks off.
+
+        XLA has no prefetch instruction. But a loop that only reads one number of each cache line
+        has many loads in flight, and a factor of zero that XLA cannot see keeps it alive.
+        """
+        itemsize, size = self.buffer.dtype.itemsize, row_size(self.buffer)
+        if not 0 < size * itemsize <= _MAX_PREFETCHED:
+            return self
+        flat = self.buffer.reshape(len(self.buffer), size)
+
+        def touch(j: Array, seen: Array) -> Array:
+            lines = get_row(flat, get_row(self.slots, j))[:: _CACHE_LINE // itemsize]
+            return seen + dtypes.widen(lines)
+
+        zeros = jnp.zeros(-(-size * itemsize // _CACHE_LINE), dtypes.accumulator(flat.dtype))
+        seen = loops.fori_loop(self.length, touch, zeros).sum() > 0
+        return self._replace(
+            length=self.length + seen.astype(jnp.int32) * lax.optimization_barrier(jnp.int32(0))
+        )
 
     def _row(self, j: Array) -> Array:
         """`[G, 1, D]`."""

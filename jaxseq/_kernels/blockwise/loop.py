@@ -193,6 +193,8 @@ def _loop_in_place(lanes: _Lanes[State], blocks: Schedule, results: Sides) -> Si
             columns = lanes.columns(block, j)
             count = jnp.minimum(block.column_stop - block.first_column - j * width, width)
             in_place = [Unread(x, columns.slots, count) for x in buffers]
+            if reduction.tiling.page_size:
+                in_place = [x.prefetched() for x in in_place]
             tile = Tile(row, columns, block.first_position[None], tensor_cores=False)
             own = Sides(row_inputs, (*in_place, *read(others, columns)), inputs.shared)
             return reduction.step(state, tile, own)[0]
