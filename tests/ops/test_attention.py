@@ -184,6 +184,16 @@ def test_a_long_sequence_gets_large_tiles_however_many_others_there_are(others, 
     assert first.height <= 64
 
 
+def test_a_few_queries_against_a_long_cache_stay_in_low_tiles():
+    """As in speculative decoding."""
+    rows, columns = (Ranges(np.arange(64) * n, np.full(64, n)) for n in (4, 2000))
+    pairs, tiling = SequencePairs(rows, columns), Tiling(512, 128, min_edge=32)
+    sizes = schedule.Sizes.of(pairs, tiling, Sides(np.empty(256), np.empty(128_000)), Sides())
+    step_shape = functools.partial(cpu.step_shape, tiling, sizes)
+    (first, own), _ = schedule.size_classes(pairs, tiling, sizes, step_shape)
+    assert (first.height, own.rows.lengths.sum()) == (4, 256)
+
+
 # An accelerator splits these keys over lanes, and the longest sequence over several trips.
 FEW, MANY = [1, 0, 2, 1, 19, 1, 3], [70_000, 300, 256, 0, 700, 1, 513]
 

@@ -83,10 +83,8 @@ def _on_one_device(kernel: Kernel, operands: Sequence[Array], indices: PyTree) -
 
 def call(kernel: Kernel, operands: Sequence[Array], indices: PyTree) -> Array:
     """The kernel's result, sharded as the first operand. It has first-order reverse gradients."""
-    run, shardings = (
-        functools.partial(_on_one_device, kernel),
-        [jax.typeof(x).sharding for x in operands],
-    )
+    run = functools.partial(_on_one_device, kernel)
+    shardings = [jax.typeof(x).sharding for x in operands]
     if not any(any(sharding.spec) for sharding in shardings):
         return run(operands, indices)
     mesh, heads = shardings[0].mesh, shardings[0].spec[-2]
@@ -120,9 +118,8 @@ def _evaluate(*leaves: Array, jaxpr: core.ClosedJaxpr, kernel: Kernel) -> Any:
 
 def _result_types(first: Any, *_: Any, jaxpr: core.ClosedJaxpr, kernel: Kernel) -> Any:
     plain = {"weak_type": False, "sharding": first.sharding.update(spec=jax.P())}
-    return [
-        first.update(shape=x.shape, dtype=x.dtype, **plain) for x in jaxpr.out_avals
-    ], jaxpr.effects
+    types = [first.update(shape=x.shape, dtype=x.dtype, **plain) for x in jaxpr.out_avals]
+    return types, jaxpr.effects
 
 
 def _lower(ctx: Any, *values: Any, jaxpr: core.ClosedJaxpr, kernel: Kernel) -> Any:

@@ -1,4 +1,4 @@
-"""The one loop over tiles, for every device. For its derivatives see `derivatives`.
+"""The loop over tiles, for every device. For its derivatives see `derivatives`.
 
     for each block of rows:             # `lanes` of them at once
         state = init()
@@ -8,7 +8,8 @@
 
 Blocks of rows are sorted by their number of steps, so that few lanes idle. Decoding has too few
 blocks to fill an accelerator, so there the keys are split, as in Flash-Decoding: each lane takes
-one tile, and the lanes of one block merge their states.
+one tile, and the lanes of one block merge their states. A CPU decodes one row at a time, and reads
+the keys in place. Sequences of very different lengths go through a loop for each size class.
 """
 
 import dataclasses

@@ -145,7 +145,8 @@ def size_classes(
     """
     mean = Lengths(sizes.rows / sizes.batch, sizes.columns / sizes.batch)
     is_cut = np.array([not tiling.single_row, not tiling.single_column])
-    shape, rows, classes = step_shape(mean), pairs.rows.lengths, []
+    rows, columns = pairs.rows.lengths, pairs.columns.lengths
+    shape, classes = step_shape(mean), []
 
     def with_rows(lengths: Array) -> SequencePairs:
         return pairs._replace(rows=pairs.rows._replace(lengths=lengths))
@@ -155,10 +156,10 @@ def size_classes(
         edges = np.array([larger.height, larger.width])
         fits = (is_cut * _MIN_TILES * edges <= [sizes.rows, sizes.columns]).all()
         if fits and edges.prod() >= shape.height * shape.width * _CLASS_RATIO ** is_cut.sum():
-            area = rows.astype(jnp.float32) * pairs.columns.lengths.astype(jnp.float32)
-            is_long = area >= float(shortest ** is_cut.sum())
-            if shape.split or shape.in_place:  # These are made for any number of columns.
-                is_long &= rows > shape.height
+            is_long = (rows >= shortest * int(is_cut[0])) & (columns >= shortest * int(is_cut[1]))
+            # A few rows against very many columns would keep a single lane busy for long.
+            if larger.width >= _CLASS_RATIO * shape.width and not shape.in_place:
+                is_long |= columns >= shortest**2
             classes.append((shape, with_rows(where_rows(~is_long, rows))))
             shape, rows = larger, where_rows(is_long, rows)
     return [*classes, (shape, with_rows(rows))]
