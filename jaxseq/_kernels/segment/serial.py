@@ -85,15 +85,16 @@ class _Step(NamedTuple):
     term: Term
     width: int  # Its rows.
     like: Any  # One slot's term.
+    dtype: np.dtype  # Of the partial result.
 
     def terms(self, first: Array, context: Any) -> Array:
         rows = _unflatten(_flat_rows(self.xs, first, self.width), self.xs, self.width)
-        return self.term(rows, first + iota(self.width), context).ravel()
+        return self.term(rows, first + iota(self.width), context).ravel().astype(self.dtype)
 
     def reduce(self, start: Array, stop: Array, context: Any) -> Array:
         """The slots from `start` to `stop`, as one flattened row."""
         combine, width, features = self.monoid.combine, self.width, self.like.size
-        identity = np.asarray(self.monoid.identity(self.like.dtype), self.like.dtype)
+        identity = np.asarray(self.monoid.identity(self.dtype), self.dtype)
         lanes = jnp.full(width * features, identity)
         if width == 1:
             return loops.for_range(
@@ -128,9 +129,12 @@ def reduce(
         xs = dtypes.widen(xs)  # jax 0.10 would do it again in every step.
     size, batch = row_count(xs), len(offsets) - 1
     like = jax.eval_shape(_term_type, xs, term, context)
-    step = _Step(monoid, xs, term, _rows_per_step(xs, batch, like), like)
-    copies, chunk = step.width if like.size > 1 else 1, _STEPS_PER_CHUNK * step.width
-    may_drift = monoid is ADD and dtypes.double(like.dtype) != like.dtype and size > chunk
+    width = _rows_per_step(xs, batch, like)
+    exact = dtypes.double(like.dtype) if monoid is ADD else like.dtype
+    is_scalar_code = width == 1 and like.size <= native.NARROW_ROW  # There float64 costs nothing.
+    step = _Step(monoid, xs, term, width, like, exact if is_scalar_code else like.dtype)
+    copies, chunk = width if like.size > 1 else 1, _STEPS_PER_CHUNK * width
+    may_drift = step.dtype != exact and size > chunk
 
     def next_chunk(progress: _Progress) -> _Progress:
         sequence, start, total, results = progress
@@ -148,7 +152,7 @@ def reduce(
         return _Progress(sequence + (stop == end).astype(jnp.int32), stop, total, results)
 
     with jax.enable_x64(True):
-        total = jnp.zeros(like.size, dtypes.double(like.dtype)) if may_drift else None
+        total = jnp.zeros(like.size, exact) if may_drift else None
         init = _Progress(
             jnp.int32(0), jnp.int32(0), total, jnp.zeros((batch, like.size), like.dtype)
         )
