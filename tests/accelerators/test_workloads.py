@@ -18,7 +18,7 @@ LIMITS = {
     "attention, decoding": [(2280, 6)],
     "attention, decoding one request": [(910, 3)],
     "attention, sentences": [(1250, 14), (3290, 28)],
-    "attention, one long among tiny": [(7300, 135)],
+    "attention, one long among tiny": [(7300, 171)],
     "attention, decoding through pages": [(1830, 5)],
     "linear_attention": [(10_300, 0), (31_100, 0)],
     "linear_attention, delta rule": [(22_700, 0), (57_400, 0)],

@@ -54,7 +54,7 @@ OTHERS = [op for op in SMALL if not op.basic]
 CALLERS = """group_by, prod, max, min, var, associative_scan, windows, conv1d, top_k of slots,
 conv1d strided, conv2d, conv_transpose1d, attention, attention by time, knn, matmul,
 embedding_bag max, embedding_bag weighted, gru, crf_log_likelihood, ctc_decode, edit_distance,
-crop, strided_copy, from_mask"""
+crop, strided_copy, from_mask, attention pages, linear_attention"""
 """With the basic ops, these call every kernel that differs between a TPU and a CPU."""
 CASES = [
     *((op, on) for op in SMALL for on in platform.PLATFORMS if on == "cpu" or op.basic),

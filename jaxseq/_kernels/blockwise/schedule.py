@@ -24,6 +24,7 @@ _MAX_COMPARED = 2**17  # Up to here, comparing every block with every offset com
 
 # On an accelerator, a step holds this many times the elements of the operands, within bounds.
 _STEP_PER_OPERAND, _MIN_STEP, _MAX_STEP = 3, 2**21, 2**26
+_LONG_CLASS_DIVISOR = 6  # A class of long sequences has few blocks, and so gets a smaller step.
 _MIN_EDGE = 16  # Tensor cores want multiples of this.
 _MAX_WIDTH = 512  # Unless the tiling allows more.
 _MAX_GROUPED_EDGE = 1024
@@ -191,8 +192,8 @@ def step_shape(tiling: Tiling, sizes: Sizes, lengths: Lengths) -> StepShape:
     """Steps as large as memory allows, since each waits for the host."""
     shape = one_lane(tiling, *_tile_shape(tiling, *lengths), sizes)
     elements = min(max(_STEP_PER_OPERAND * sizes.operand_size, _MIN_STEP), _MAX_STEP)
-    if lengths.rows > sizes.rows / sizes.batch:  # A class of long sequences has few blocks.
-        elements //= 2
+    if lengths.rows > sizes.rows / sizes.batch:
+        elements //= _LONG_CLASS_DIVISOR
     lanes = max(elements // shape.elements, 2 if tiling.single_row else 1)
     lanes = 2 ** round(math.log2(lanes))  # As the sizes of batches and caches usually are.
     split = tiling.can_merge and _is_decoding(tiling, *lengths)
