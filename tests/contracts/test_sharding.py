@@ -253,6 +253,24 @@ def test_heads_may_be_split_over_devices(mesh):
     assert_close(run(jax.device_put(values, P(None, "d"))), run(values), 1e-4)
 
 
+def test_linear_attention_and_a_paged_cache_keep_their_heads_split(mesh):
+    offsets, table = offsets_of([20, 0, 7]), np.arange(9, dtype=np.int32).reshape(3, 3)
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1), has_aux=True)
+    def run(values, pool):
+        r = js.Ragged(values, offsets)
+        state, mixed = js.linear_attention(r, r, r, log_decay=-abs(r[..., 0]), beta=r[..., 1])
+        pool = js.update_slice(pool, mixed, 1, page_table=table)
+        out = js.attention(r, pool, pool, key_lengths=r.lengths + 1, page_table=table).values
+        return (out**2).sum() + state.sum(), (out, state)
+
+    args = normal(30, 4, 3) / 2, normal(9, 8, 4, 3)
+    got = run(*jax.device_put(args, (P(None, "d"), P(None, None, "d"))))
+    assert_trees_close(got, run(*args), 1e-4)
+    assert [x.sharding.spec[1] for x in got[1]] == ["d", "d"]
+
+
 def test_splitting_one_global_batch_is_caught(mesh):
     r = jax.device_put(
         js.from_lengths(np.ones(16), [1, 1, 1, 1, 4, 4, 4]), NamedSharding(mesh, P("d"))
