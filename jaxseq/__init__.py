@@ -56,7 +56,7 @@ from jaxseq._ops.sequence.update_slice import update_slice
 from jaxseq._ops.sequence.variance import std, var
 from jaxseq._ops.sequence.windows import windows
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Batch",

@@ -51,6 +51,18 @@ def batches(
     It reads lazily and works in NumPy, so it suits endless streams and compiles nothing. No
     example is dropped or truncated.
 
+    The first batch fixes each field's dtype. Until then integers and floats mix into floats, and
+    afterwards a float among integers is an error. A table's columns keep their dtypes, but a
+    Hugging Face dataset's get those of its Python rows.
+
+    An empty list fits any field. While a field has held only empty lists, `batches` reads up to
+    10,000 examples ahead to learn its dtype, and then assumes float32. For a typed column whose
+    trailing axes have no size yet, it reads up to 256 MB ahead.
+
+    A batch has at most 2**20 shards. Over all shards, it has at most 2**26 sequences at each level,
+    and each field at most 2**31 - 2 slots and 64 GiB. Consecutive batches of a table may be parts
+    of one buffer, of about a megabyte.
+
     Args:
         examples: Any iterable of dicts with the same fields, each of one trailing shape. Or a
             table, whose columns are the fields: an Arrow table, stream, dataset or `ParquetFile`,

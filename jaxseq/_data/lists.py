@@ -113,6 +113,13 @@ def from_list(
 
     Fix `capacity` and `num_sequences` to give all batches one shape, and so one compilation.
 
+    Like every converter, it refuses a cast to floats that would spoil ids or timestamps:
+
+    - An integer may not be rounded.
+    - Among float64 values from 2**24 on, no gap between neighbors may change by over 1%, and no two
+      values may become equal. That holds if all are whole, or lie within a factor of 4. Any large
+      sample of other floats has close neighbors by chance, so there one gap in 1000 may change.
+
     Args:
         seqs: B sequences, each `[length, ...]`; or lists of them, `levels` deep. None is an
             empty sequence, but a null or masked element an error.
@@ -120,7 +127,8 @@ def from_list(
             exact fit. The tail is zero.
         num_sequences: Adds empty sequences up to this number.
         dtype: Defaults to the common dtype. Values that it cannot hold are refused. Only a
-            dtype that is given may round integers, or large floats such as times.
+            dtype that is given may round integers, or large floats such as times. With x64 off,
+            a 64-bit dtype gives 32 bits and a warning.
         levels: The number of ragged axes, at most 32.
 
     Example:

@@ -46,7 +46,7 @@ def assert_same(got, expected):
 
 
 def test_every_release_is_here():
-    assert [path.parent.name for path in RELEASES] == ["0.3.0", "cf57caf", "f7b436a"]
+    assert [path.parent.name for path in RELEASES] == ["0.3.0", "0.4.0", "cf57caf", "f7b436a"]
 
 
 def test_every_call_that_was_legal_still_is(release):
