@@ -14,6 +14,10 @@ JOBS = {
         "a gated linear attention layer": r"step, a gated",
         "a graph network": r"step, a GIN",
     },
+    "Steps with no padding to save": {
+        "a transformer on equal lengths": r"equal lengths in",
+        "a GRU on rollouts of a fixed length": r"rollouts",
+    },
     "Pooling": {
         "`sum` of wide rows": r"sum (bf16 )?\[",
         "`sum` of narrow rows": r"sum of narrow",
@@ -81,6 +85,7 @@ JAX_PEERS = {
     *("segment_sum", "dense lax conv", "a dense mask"),
     *("a padded scan", "a padded cache in place", "padded JAX"),
     *("4 buckets", "8 buckets", "packed rows", "padded chunks"),
+    *("a dense batch", "a scan that resets"),
 }
 
 
@@ -124,6 +129,10 @@ def ratios(cases, other="peer"):
 def compile_times(cases):
     """The seconds of jaxseq and of plain JAX, in each case that has both."""
     return [(c["compile_s"], c["plain_compile_s"]) for c in cases if c["plain_compile_s"]]
+
+
+def compile_ratios(cases):
+    return [ours / plain for ours, plain in compile_times(cases)]
 
 
 def mean(ratios):

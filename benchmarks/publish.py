@@ -36,3 +36,4 @@ if __name__ == "__main__":
     for path, text in pages().items():
         path.write_text(text, encoding="utf-8")
     chart.save(runs()[0]["workloads"], ROOT / "docs/performance.png")
+    chart.save_steps(runs()[0]["workloads"], ROOT / "docs/steps.png")

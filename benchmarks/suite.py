@@ -10,7 +10,7 @@ from benchmarks import measure
 from benchmarks import pooling, ordering, movement, recurrent  # noqa: F401  # isort: skip
 from benchmarks import convolution, graphs, tables, alignment  # noqa: F401  # isort: skip
 from benchmarks import attention, linear_attention, pairs  # noqa: F401  # isort: skip
-from benchmarks import model, generation, steps  # noqa: F401  # isort: skip
+from benchmarks import model, generation, steps, unpadded  # noqa: F401  # isort: skip
 from benchmarks.workload import BENCHMARKS
 
 

@@ -7,21 +7,6 @@ import textwrap
 from benchmarks import jobs
 from benchmarks.report import number, table
 
-IN_README = [
-    "GRU, LSTM",
-    "GRU, LSTM, with gradient",
-    "`top_k` of each sequence",
-    "an Adam or Adagrad step on 2M rows",
-    "CTC loss, with gradient",
-    "`attention` on documents",
-    "`attention` on sentences",
-    "`sum` of wide rows",
-    "`embedding_bag`",
-    "MiniLM embeddings",
-    "SmolLM2, prompts of unequal lengths",
-    "SmolLM2, prompts of equal lengths",
-]
-
 
 def _mean(cases, other="peer"):
     return number(jobs.mean(jobs.ratios(cases, other)))
@@ -33,20 +18,50 @@ def _lost(cases, other="peer"):
 
 
 def _compile_ratio(cases):
-    return number(jobs.mean([ours / plain for ours, plain in jobs.compile_times(cases)]))
+    return number(jobs.mean(jobs.compile_ratios(cases)))
+
+
+def _span(numbers):
+    return " to ".join(dict.fromkeys(map(number, (min(numbers), max(numbers)))))
+
+
+def steps_in_short(newest, oldest):
+    def row(title, cases):
+        ours, plain = zip(*jobs.compile_times(cases), strict=True)
+        seconds = (f"{statistics.median(x):.1f} s" for x in (ours, plain))
+        return [title, cases[0]["peer"], _span(jobs.ratios(cases)), " against ".join(seconds)]
+
+    header = ["model", "plain JAX uses", "a step, over plain JAX", "compiling"]
+    models = jobs.by_job(newest["workloads"], "Training steps")
+    return table(header, [row(*model) for model in models.items()])
+
+
+def no_gain(newest, oldest):
+    groups = jobs.by_job(newest["workloads"])
+    ratio = {title: _mean(cases, "obvious") for title, cases in groups.items()}
+    items = [
+        "**Sequences of one length.** A transformer's step on them takes "
+        f"{ratio['a transformer on equal lengths']} times a dense batch's time, and generating "
+        f"from equal prompts takes {ratio['SmolLM2, prompts of equal lengths']} times.",
+        "**Rollouts of a fixed length**, as in recurrent PPO. A GRU's step on their episodes takes "
+        f"{ratio['a GRU on rollouts of a fixed length']} times as long as a scan that resets.",
+        "**A graph network that already uses `segment_sum`.** It has no padding either, and its "
+        f"step takes {ratio['a graph network']} times as long in jaxseq.",
+    ]
+    return "\n".join(textwrap.fill(f"- {item}", 100, subsequent_indent="  ") for item in items)
 
 
 def headline(newest, oldest):
     cases, old = jobs.with_peer(newest["workloads"]), jobs.with_peer(oldest["workloads"])
     ours, plain = map(statistics.median, zip(*jobs.compile_times(cases), strict=True))
     text = (
-        f"On two CPU cores with jax {newest['jax']}, jaxseq takes **{_mean(cases)} of the fastest "
-        f"peer's time**, as the geometric mean of every benchmark that has a peer. It loses "
-        f"{_lost(cases)}. It takes {_mean(cases, 'obvious')} of plain JAX's time, losing "
-        f"{_lost(cases, 'obvious')}, but **{_compile_ratio(cases)} times as long to trace and "
-        f"compile**: a median of {number(ours)} seconds against {number(plain)}. On jax "
-        f"{oldest['jax']} those three means are {_mean(old)}, {_mean(old, 'obvious')} and "
-        f"{_compile_ratio(old)}."
+        f"Over all benchmarks, jaxseq takes **{_mean(cases)} of the fastest peer's time**, as a "
+        f"geometric mean. It is slower in {_lost(cases)} cases. It takes "
+        f"{_mean(cases, 'obvious')} of plain JAX's time, and is slower in "
+        f"{_lost(cases, 'obvious')}. But it takes **{_compile_ratio(cases)} times as long to trace "
+        f"and compile**: a median of {number(ours)} seconds against {number(plain)}. Those "
+        f"figures are for jax {newest['jax']}. On jax {oldest['jax']} the three means are "
+        f"{_mean(old)}, {_mean(old, 'obvious')} and {_compile_ratio(old)}."
     )
     return textwrap.fill(text, 100)
 
@@ -97,11 +112,6 @@ def steps(newest, oldest):
     header = ["model", "plain JAX", f"over it (on jax {oldest['jax']})", "scratch MB", "compile s"]
     cases = (jobs.by_family(run["workloads"])["Training steps"] for run in (newest, oldest))
     return table(header, map(row, *cases))
-
-
-def some_jobs(newest, oldest):
-    groups = jobs.by_job(newest["workloads"])
-    return _job_table({title: groups[title] for title in IN_README})
 
 
 def bucketed(newest, oldest):

@@ -84,8 +84,8 @@ def as_case(optimizer, rows, ids, peers, **others):
     ours = training(sparse_step(optimizer), optimizer, rows, ids)
     for call in (ours, *peers.values(), *others.values()):
         call()  # So that the losses which are compared come after a step.
-    plain = (dense_step(optimizer), *args) if "whole_obvious" in others else None
-    options = {"whole": ours, "donated": (0, 1), "plain_programs": [plain], **others}
+    plain = [(dense_step(optimizer), *args)] if "whole_obvious" in others else []
+    options = {"whole": ours, "donated": (0, 1), "plain_programs": plain, **others}
     return Case(args, sparse_step(optimizer), None, peers, **options)
 
 
