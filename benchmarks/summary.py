@@ -40,13 +40,13 @@ def no_gain(newest, oldest):
     groups = jobs.by_job(newest["workloads"])
     ratio = {title: _mean(cases, "obvious") for title, cases in groups.items()}
     items = [
-        "**Sequences of one length.** A transformer's step on them takes "
-        f"{ratio['a transformer on equal lengths']} times a dense batch's time, and generating "
-        f"from equal prompts takes {ratio['SmolLM2, prompts of equal lengths']} times.",
+        "**Sequences of one length.** A transformer's step takes "
+        f"{ratio['a transformer on equal lengths']} times as long as on a dense batch. Generating "
+        f"from equal prompts takes {ratio['SmolLM2, prompts of equal lengths']} times as long.",
         "**Rollouts of a fixed length**, as in recurrent PPO. A GRU's step on their episodes takes "
-        f"{ratio['a GRU on rollouts of a fixed length']} times as long as a scan that resets.",
-        "**A graph network that already uses `segment_sum`.** It has no padding either, and its "
-        f"step takes {ratio['a graph network']} times as long in jaxseq.",
+        f"{ratio['a GRU on rollouts of a fixed length']} of the time of a scan that resets.",
+        "**A graph network that already uses `segment_sum`.** Its step takes "
+        f"{ratio['a graph network']} times as long in jaxseq.",
     ]
     return "\n".join(textwrap.fill(f"- {item}", 100, subsequent_indent="  ") for item in items)
 
