@@ -68,7 +68,7 @@ def empty_cache(config, pages):
     return [jnp.zeros((pages * config.num_hidden_layers, PAGE_SIZE, *heads)) for _ in "kv"]
 
 
-def generate(params, config, prompts, max_tokens, sampling, seed=0, **options):
+def generate(params, config, prompts, max_tokens, sampling, stop=(), *, seed=0, **options):
     """For lists of token ids, yields the index of a prompt and an answer, as soon as that ends."""
     max_length = max(map(len, prompts)) + max_tokens
     if max_length > config.max_position_embeddings or not all(prompts):
@@ -76,7 +76,7 @@ def generate(params, config, prompts, max_tokens, sampling, seed=0, **options):
             f"A prompt needs at least 1 token, and with its answer at most max_position_embeddings"
             f"={config.max_position_embeddings}. The longest needs {max_length}."
         )
-    scheduler, key = Scheduler(prompts, max_tokens, **options), jax.random.key(seed)
+    scheduler, key = Scheduler(prompts, max_tokens, stop, **options), jax.random.key(seed)
     cache, static = empty_cache(config, scheduler.pages), {"config": config, "sampling": sampling}
     while scheduler.requests:
         cache, drawn = step(params, cache, *scheduler.next_step(), key, **static)

@@ -1,6 +1,7 @@
 """The examples' prompts, stop tokens and settings, on a tokenizer of single characters."""
 
 import json
+import re
 import string
 
 import pytest
@@ -70,6 +71,18 @@ def test_answers_end_as_the_template_ends_a_turn(
     monkeypatch.setattr(finetune, "docstrings", lambda: {"math.f": "Adds."})
     train, held_out = finetune.make_examples(chat)
     assert [x["answer"] for x in train + held_out] == [[*chat.encode("f"), stop[0]]]
+
+
+def test_the_finetuning_program_runs_to_its_guesses(tmp_path, monkeypatch, capsys):
+    # The tiny model's vocabulary ends with the digits and the small letters.
+    model = write_chat(tmp_path, "{% for m in messages %}{{ m.content }}END{% endfor %}")
+    monkeypatch.setattr(finetune, "SYSTEM", "name")
+    monkeypatch.setattr(finetune, "docstrings", lambda: {f"m.f{i}": "adds" for i in range(40)})
+    finetune.main(["--model", model, "--folder", str(tmp_path / "saves"), "--steps", "2"])
+    output = capsys.readouterr().out
+    before, after = map(float, re.findall(r"held-out loss \w+: (.*)", output))
+    assert after < before
+    assert re.search(r"for f\d+, it says \w", output)
 
 
 def test_training_needs_a_token_to_end_on(tmp_path):
