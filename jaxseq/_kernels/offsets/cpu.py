@@ -16,12 +16,17 @@ from jaxseq._base.indexing import get_row, set_rows
 from jaxseq._base.tracing import loops, platform
 
 _FUSED_CUMSUM = 16  # Up to this length `jnp.cumsum` is one fusion.
+_UNROLL, _UNROLL_ABOVE = 4, 2**12  # The counts in a step, if there are more than this many in all.
 _NARROW_VECTOR, _WIDE_VECTOR = 8, 32
 
 
 @platform.only_if(lambda x: len(x) > _FUSED_CUMSUM)
 def cumsum(counts: Array) -> Array:
-    sums: Array = loops.scan(lambda total, count: (total + count,) * 2, jnp.int32(0), counts)[1]
+    def step(total: Array, count: Array) -> tuple[Array, Array]:
+        return total + count, total + count
+
+    unroll = _UNROLL if len(counts) > _UNROLL_ABOVE else 1
+    sums: Array = loops.scan(step, jnp.int32(0), counts, unroll=unroll)[1]
     return sums
 
 
