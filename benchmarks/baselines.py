@@ -39,6 +39,12 @@ def obvious_sort(r, sign=1):
     return sign * jax.lax.sort((obvious_ids(r), sign * r.values), num_keys=2)[1]
 
 
+def gru_step(h, projected, recurrent):
+    (xz, xr, xn), (hz, hr, hn) = jnp.split(projected, 3, 1), jnp.split(recurrent, 3, 1)
+    z = jax.nn.sigmoid(xz + hz)
+    return (1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h
+
+
 def padded_scan(params, x, real):
     """The masked scan that one writes by hand; returns the final `h`."""
 
@@ -46,9 +52,7 @@ def padded_scan(params, x, real):
         (h, c), (projected, real) = state, inputs
         recurrent = h @ params.recurrent_kernel + params.recurrent_bias
         if isinstance(params, js.GRUParams):
-            (xz, xr, xn), (hz, hr, hn) = jnp.split(projected, 3, 1), jnp.split(recurrent, 3, 1)
-            z = jax.nn.sigmoid(xz + hz)
-            new = (1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h, c
+            new = gru_step(h, projected, recurrent), c
         else:
             i, f, g, o = jnp.split(projected + recurrent, 4, 1)
             c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)

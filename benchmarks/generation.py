@@ -85,10 +85,8 @@ def generation(lengths):
     else:
         peers = with_transformers(prompts)
     scheduler = Scheduler(prompts, NEW_TOKENS)
-    (table, filled, _, ids), cache = (
-        scheduler.next_step(),
-        generate.empty_cache(config, scheduler.pages),
-    )
+    table, filled, _, ids = scheduler.next_step()
+    cache = generate.empty_cache(config, scheduler.pages)
     args = params, cache, table, filled, js.from_list([[0]] * 8), ids, jax.random.key(0)
     step = functools.partial(generate.step, config=config, sampling=GREEDY)
     return Case(args, step, None, peers, whole=ours, donated=(1,), tolerance=0)

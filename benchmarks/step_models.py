@@ -64,6 +64,11 @@ def examples(values, lengths):
     return np.split(values, lengths.cumsum()[:-1])
 
 
+def log_normal_examples(count, mean, *row, sigma):
+    lengths = make_lengths("log-normal", count, count * mean, sigma=sigma)
+    return examples(normal(count * mean, *row), lengths)
+
+
 def packed(sequences):
     return js.from_list(sequences, capacity=round(sum(map(len, sequences)) / FULL))
 
@@ -121,9 +126,7 @@ def padded_encoder_loss(params, x, lengths):
     {"count": 256, "size": 256},
 )
 def encoder(count, size, mean=40):
-    data = examples(
-        normal(count * mean, size), make_lengths("log-normal", count, count * mean, sigma=0.8)
-    )
+    data = log_normal_examples(count, mean, size, sigma=0.8)
     params = weights({"blocks": blocks(2, size), "head": (size, 8)})
     return Step(
         "8 buckets", params, encoder_loss, [packed(data)], padded_encoder_loss, buckets(data, 8)
@@ -174,8 +177,7 @@ def language_model(count=24, mean=250, size=256, vocabulary=1024, width=1024):
     {"count": 256, "inputs": 128, "hidden": 256},
 )
 def recurrent(count, inputs, hidden, mean=50):
-    lengths = make_lengths("log-normal", count, count * mean, sigma=0.8)
-    data = examples(normal(count * mean, inputs), lengths)
+    data = log_normal_examples(count, mean, inputs, sigma=0.8)
     params = js.GRUParams.init(jax.random.key(0), inputs, hidden), weights((hidden, 8))
 
     def ours(params, r):
@@ -196,9 +198,7 @@ def recurrent(count, inputs, hidden, mean=50):
 )
 def vocoder(count, size, mean=2500, taps=7, dilations=(1, 3, 5)):
     """HiFi-GAN's residual blocks."""
-    data = examples(
-        normal(count * mean, size), make_lengths("log-normal", count, count * mean, sigma=0.5)
-    )
+    data = log_normal_examples(count, mean, size, sigma=0.5)
     params = weights([[{"kernel": (taps, size, size), "bias": (size,)}] * 2] * len(dilations))
 
     def run(params, x, convolve):
@@ -231,8 +231,7 @@ def vocoder(count, size, mean=2500, taps=7, dilations=(1, 3, 5)):
     {"count": 32, "channels": 64, "size": 256},
 )
 def speech_encoder(count, channels, size, mean=400, mels=80):
-    lengths = make_lengths("log-normal", count, count * mean, sigma=0.5)
-    data = examples(normal(count * mean, mels, 1), lengths)
+    data = log_normal_examples(count, mean, mels, 1, sigma=0.5)
     params = weights(
         {
             "kernels": [(3, 3, 1, channels), (3, 3, channels, channels)],
@@ -288,9 +287,7 @@ def padded_linear_attention(q, k, v, log_decay, size=64):
 
 @step("a gated linear attention layer on 24 documents of mean 260, D=256", 0.7, {})
 def linear_layer(count=24, mean=260, size=256):
-    data = examples(
-        normal(count * mean, size), make_lengths("log-normal", count, count * mean, sigma=0.8)
-    )
+    data = log_normal_examples(count, mean, size, sigma=0.8)
     params = weights({"qkv": (size, 3 * size), "gate": (size, HEADS), "out": (size, size)})
 
     def project(params, x):
@@ -315,12 +312,9 @@ def linear_layer(count=24, mean=260, size=256):
 @step("a GIN on 256 graphs of mean 30, 3 layers, D={size}", 1.0, {"size": 64}, {"size": 128})
 def graph_network(size, count=256, mean=30, degree=4):
     """Both sides need a static size, so both have the same unused nodes and edges."""
-    lengths, rng = (
-        make_lengths("log-normal", count, count * mean, sigma=0.5),
-        np.random.default_rng(0),
-    )
-    nodes = packed(examples(normal(count * mean, size), lengths))
-    edges = packed([rng.integers(0, n, (degree * n, 2)) for n in lengths])
+    graphs, rng = log_normal_examples(count, mean, size, sigma=0.5), np.random.default_rng(0)
+    nodes = packed(graphs)
+    edges = packed([rng.integers(0, n, (degree * n, 2)) for n in map(len, graphs)])
     params = weights({"layers": [[(size, size)] * 2] * 3, "head": (size, 8)})
 
     def mlp(layer, x):

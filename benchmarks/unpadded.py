@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxseq as js
+from benchmarks.baselines import gru_step
 from benchmarks.samples import normal
 from benchmarks.step_models import Step, blocks, encoder_loss, transformer, weights
 from benchmarks.steps import beside_its_peer
@@ -37,10 +38,8 @@ def rollouts(count, length, inputs, hidden, episode=32):
     def step(gru, h, inputs):
         projected, starts = inputs
         h = jnp.where(starts[:, None], 0, h)
-        xz, xr, xn = jnp.split(projected, 3, 1)
-        hz, hr, hn = jnp.split(h @ gru.recurrent_kernel + gru.recurrent_bias, 3, 1)
-        z = jax.nn.sigmoid(xz + hz)
-        return ((1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h,) * 2
+        h = gru_step(h, projected, h @ gru.recurrent_kernel + gru.recurrent_bias)
+        return h, h
 
     def theirs(params, x, starts):
         gru, head = params

@@ -34,10 +34,8 @@ def main():
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for the rows")
     pattern = re.compile(parser.parse_args().filter, re.IGNORECASE)
     titles = {name: f"step, {model.title.partition(' on ')[0]}" for name, model in MODELS.items()}
-    ops, steps = (
-        list(filter(pattern.search, CASES)),
-        [x for x in MODELS if pattern.search(titles[x])],
-    )
+    ops = list(filter(pattern.search, CASES))
+    steps = [name for name in MODELS if pattern.search(titles[name])]
     if not ops + steps:
         parser.error(f"nothing matches. Choose among: {'; '.join([*CASES, *titles.values()])}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave memory for torch.
@@ -54,9 +52,8 @@ def main():
             print(f"\n{table.header}", flush=True)
         for name in names:
             lines, error = run(name, seconds=max(min(PER_CASE, end - time.monotonic()), 0))
-            lines += (
-                table.row(titles.get(name, name), result=f"FAILED: {error}") + "\n" if error else ""
-            )
+            if error:
+                lines += table.row(titles.get(name, name), result=f"FAILED: {error}") + "\n"
             print(lines, end="", flush=True)
             text += lines
     print(f"\n{verdict(setup, text)}")

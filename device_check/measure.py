@@ -153,19 +153,14 @@ def step_row(name):
         def call():
             return jax.block_until_ready([fn(*x) for fn, x in zip(programs, args, strict=True)])
 
-        return (
-            jax.tree.leaves(jax.tree.map(lambda *xs: sum(xs), *call())),
-            milliseconds(call),
-            seconds,
-        )
+        total = jax.tree.map(lambda *xs: sum(xs), *call())
+        return jax.tree.leaves(total), milliseconds(call), seconds
 
     got, ms, seconds = run(step.ours, [step.batch])
     expected, plain_ms, plain_seconds = run(step.theirs, step.batches)
+    worst = error(got, expected)
     # Both sides round, through several layers.
-    worst, limit = (
-        error(got, expected),
-        max(STEP_TOLERANCE, 4 * PRODUCTS.get(jax.default_backend(), 0)),
-    )
+    limit = max(STEP_TOLERANCE, 4 * PRODUCTS.get(jax.default_backend(), 0))
     cells = [f"{worst:.0e}", figure(ms), figure(plain_ms), f"{seconds:.1f}", f"{plain_seconds:.1f}"]
     return STEPS.row(model.title.format(**size), step.peer, *cells, result=judge(worst, limit))
 

@@ -30,8 +30,9 @@ def feed(params, config, cache, table, filled, tokens):
     """Appends `tokens` to each request. Returns the cache, and each request's next logits."""
 
     def attend(cache, layer, *qkv):
-        (q, *new), pages = map(tokens.with_values, qkv), table * config.num_hidden_layers + layer
-        cache = js.update_slice(cache, new, filled, page_table=pages)
+        q, k, v = map(tokens.with_values, qkv)
+        pages = table * config.num_hidden_layers + layer
+        cache = js.update_slice(cache, [k, v], filled, page_table=pages)
         out = js.attention(q, *cache, causal=True, key_lengths=filled + q.lengths, page_table=pages)
         return cache, out.values
 

@@ -107,6 +107,11 @@ def saturate_to_int32(x: Array) -> Array:
     return jnp.clip(x, bounds[0], bounds[1]).astype(jnp.int32)
 
 
+def promote_to_float(*arrays: Array) -> np.dtype:
+    """Their common dtype, or for integers that of their mean."""
+    return mean_dtype(promote(*arrays))
+
+
 def pool_dtype(dtype: np.dtype, mode: str) -> np.dtype:
     """The dtype of a reduction in one of the modes of `pool`."""
     if mode == "sum":

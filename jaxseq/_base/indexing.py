@@ -23,6 +23,11 @@ def iota(size: int) -> Array:
     return lax.iota(jnp.int32, size)
 
 
+def max_blocks(capacity: int, batch: int, size: int) -> int:
+    """A bound on the blocks of `size` rows, if each sequence pads its last with up to size - 1."""
+    return min(capacity, (capacity + batch * (size - 1)) // size)
+
+
 def ceil_div(size: Array, block: int) -> Array:
     """How many blocks cover `size`; none if it is negative. It cannot overflow."""
     return jnp.where(size > 0, lax.div(size - 1, np.int32(block)) + 1, 0)

@@ -33,9 +33,8 @@ def step_shape(tiling: Tiling, sizes: Sizes, lengths: Lengths) -> StepShape:
     if lengths.rows <= shape.height < shape.width:
         elements //= 8  # Each lane has a whole sequence, so a long one idles the rest.
     fewest = 2 if tiling.single_row else 1  # One product uses one core.
-    return shape._replace(
-        lanes=min(max(elements // shape.elements, fewest), shape.blocks, MAX_LANES)
-    )
+    lanes = max(elements // shape.elements, fewest)
+    return shape._replace(lanes=min(lanes, shape.blocks, MAX_LANES))
 
 
 def gather(x: Array, edges: Edge) -> Array:

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxseq._base.indexing import ceil_div, iota, row_count, row_size, take_rows, where_rows
+from jaxseq._base.indexing import (
+    ceil_div,
+    iota,
+    max_blocks,
+    row_count,
+    row_size,
+    take_rows,
+    where_rows,
+)
 from jaxseq._kernels.blockwise.tiles import SequencePairs, Sides, Tiling
 from jaxseq._kernels.offsets import offset_math
 from jaxseq._kernels.sort.stable import sort_by
@@ -129,8 +137,7 @@ def power_of_two(size: float, limit: int) -> int:
 def one_lane(tiling: Tiling, height: int, width: int, sizes: Sizes) -> StepShape:
     """A step with one tile of at most this size."""
     height, width = min(height, sizes.rows), min(width, max(sizes.columns, 1))
-    # Each sequence pads its last block with at most `height - 1` rows.
-    blocks = min(sizes.rows, (sizes.rows + sizes.batch * (height - 1)) // height)
+    blocks = max_blocks(sizes.rows, sizes.batch, height)
     elements = height * (width * max(tiling.depth, 1) + sizes.row_size) + width * sizes.column_size
     return StepShape(1, height, width, blocks, elements + sizes.shared_size)
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxseq._base.indexing import ceil_div, from_blocks, iota, take_rows, where_rows
+from jaxseq._base.indexing import ceil_div, from_blocks, iota, max_blocks, take_rows, where_rows
 from jaxseq._base.tracing import loops, platform
 from jaxseq._kernels.linear_attention import chunk
 from jaxseq._kernels.linear_attention.chunk import Rows
@@ -85,7 +85,7 @@ def _run(
 ) -> tuple[Array, Array]:
     capacity, batch = len(inputs.q), len(offsets) - 1
     size = _chunk_size(capacity / batch, device)
-    count = min((capacity + batch * (size - 1)) // size, capacity)
+    count = max_blocks(capacity, batch, size)
     starts, lengths = ranges.readable(offsets, capacity)
     chunk_offsets = offset_math.prefix_sums(ceil_div(lengths, size))
     ids = offset_math.segment_ids(chunk_offsets, count)  # Each chunk's sequence; B if it is unused.

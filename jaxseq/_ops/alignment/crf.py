@@ -47,7 +47,7 @@ class _Weights(NamedTuple):
 
 
 def _result_dtype(x: Array, weights: _Weights) -> np.dtype:
-    return dtypes.mean_dtype(dtypes.promote(x, *jax.tree.leaves(weights)))
+    return dtypes.promote_to_float(x, *jax.tree.leaves(weights))
 
 
 def _potentials(x: Array, offsets: Array, weights: _Weights) -> tuple[Array, Array, Array]:

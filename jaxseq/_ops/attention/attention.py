@@ -190,7 +190,7 @@ def attention(
     q, qkv = repack(queries, [offsets]), (queries, cache.keys.k, cache.keys.v)
     most_keys = cache.places.shape[1] * cache.keys.k.shape[1] if is_paged else len(cache.keys.k)
     bounds = as_window(window, causal, len(queries), most_keys)
-    rate, wide = as_rate(dropout, key), dtypes.accumulator(xla.result_dtype(*qkv))
+    rate, wide = as_rate(dropout, key), dtypes.accumulator(dtypes.promote_to_float(*qkv))
     scale = max(queries.shape[-1], 1) ** -0.5 if scale is None else scale
     chosen = "xla" if implementation is None else implementation
     kernel = checks.as_choice(chosen, "implementation", ["xla", "cudnn", "splash"])

@@ -25,7 +25,7 @@ def _pairs(q: Ragged, points: Ragged, **_: Any) -> float:
 def _knn(
     q: Ragged, points: Ragged, *, k: int, dot: bool, exclude_self: bool, precision: Any
 ) -> PerSlot[TopK[Array]]:
-    dtype = dtypes.mean_dtype(dtypes.promote(q.values, points.values))
+    dtype = dtypes.promote_to_float(q.values, points.values)
     values, indices = with_auto_sharding(nearest)(
         q.values,
         points.values,

@@ -65,7 +65,7 @@ def _linear_attention(
     operands = inputs, None if state is None else state.astype(wide), queries.offsets, scale
     run, heads = functools.partial(_recur, precision=precision), jax.typeof(v).sharding.spec[1]
     final, out = auto_sharded(run, operands, (None, heads))
-    return final, out.reshape(values.shape).astype(dtypes.mean_dtype(dtypes.promote(q, k, v)))
+    return final, out.reshape(values.shape).astype(dtypes.promote_to_float(q, k, v))
 
 
 def _check_shapes(arrays: dict[str, Array]) -> tuple[int, int, int]:

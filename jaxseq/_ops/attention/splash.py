@@ -33,7 +33,7 @@ _MAX_MAGNITUDE = 2.0**56  # The product of two larger rows could overflow float3
 
 def limits(qkv: Sequence[Array]) -> dict[str, Any]:
     """What the kernel needs, and whether the call lacks it."""
-    return {"has no float64": dtypes.mean_dtype(dtypes.promote(*qkv)) == np.float64}
+    return {"has no float64": dtypes.promote_to_float(*qkv) == np.float64}
 
 
 def _prune(info: Any, first: Array, last: Array) -> Any:
@@ -78,18 +78,14 @@ def make_kernel(offsets: Array, slots: int, heads: int, block: int, band: Window
     )
 
 
-def _is_spoilt(arrays: Sequence[Array], offsets: Array) -> Array:
+def _exceeds_range(arrays: Sequence[Array], offsets: Array) -> Array:
     """`[N]`: the slots of each sequence that has a number which the kernel must not see."""
     is_bad = jnp.stack([(~(jnp.abs(x) < _MAX_MAGNITUDE)).any((1, 2)) for x in arrays]).any(0)
     return offset_math.expand(count(is_bad, offsets), offsets, len(is_bad)) > 0
 
 
-def _cleaned(x: Array, is_spoilt: Array, offsets: Array) -> Array:
-    return offset_math.mask_tail(where_rows(~is_spoilt, x), offsets)
-
-
-def _marked(x: Array, is_spoilt: Array, offsets: Array) -> Array:
-    return offset_math.mask_tail(where_rows(~is_spoilt, x, np.nan), offsets)
+def _masked(x: Array, is_excluded: Array, offsets: Array, fill: float = 0) -> Array:
+    return offset_math.mask_tail(where_rows(~is_excluded, x, fill), offsets)
 
 
 def _forward(
@@ -110,16 +106,17 @@ def _forward(
         out: Array = kernel(*map(padded, qkv))
         return out.swapaxes(0, 1)[:capacity, :, :size]
 
-    is_spoilt = _is_spoilt(qkv, offsets)
-    clean = [_cleaned(x, is_spoilt, offsets) for x in qkv]
+    is_excluded = _exceeds_range(qkv, offsets)
+    clean = [_masked(x, is_excluded, offsets) for x in qkv]
     out, pull = jax.vjp(run, *clean) if is_training else (run(*clean), None)
-    return _marked(out, is_spoilt, offsets), (pull, is_spoilt, offsets)
+    return _masked(out, is_excluded, offsets, np.nan), (pull, is_excluded, offsets)
 
 
 def _backward(residuals: Any, cotangent: Array) -> list[Array]:
-    pull, is_spoilt, offsets = residuals
-    is_spoilt |= _is_spoilt([cotangent], offsets)
-    return [_marked(x, is_spoilt, offsets) for x in pull(_cleaned(cotangent, is_spoilt, offsets))]
+    pull, is_excluded, offsets = residuals
+    is_excluded |= _exceeds_range([cotangent], offsets)
+    gradients = pull(_masked(cotangent, is_excluded, offsets))
+    return [_masked(x, is_excluded, offsets, np.nan) for x in gradients]
 
 
 @op
@@ -147,5 +144,5 @@ def attend(q: Ragged, k: Array, v: Array, max_length: int, window: Window, scale
     forward = functools.partial(_forward, block=block, band=band)
     kernel = foreign.Kernel("splash", forward, _backward, needs="a TPU")
     out = foreign.call(kernel, _prepare(q, k, v, scale), q.offsets)
-    result: Ragged = _finish(q, out, dtype=dtypes.mean_dtype(dtypes.promote(q.values, k, v)))
+    result: Ragged = _finish(q, out, dtype=dtypes.promote_to_float(q.values, k, v))
     return result

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxseq._base import dtypes
@@ -44,10 +43,6 @@ class Static(NamedTuple):
     residual: bool  # Whether the logsumexp follows the result.
 
 
-def result_dtype(*qkv: Array) -> np.dtype:
-    return dtypes.mean_dtype(dtypes.promote(*qkv))
-
-
 def _attend(
     queries: Ragged,
     q_data: PyTree,
@@ -58,7 +53,7 @@ def _attend(
     page_size: int = 0,
 ) -> list[Array]:
     qkv = queries.values, keys.k, keys.v
-    dtype = result_dtype(*qkv)
+    dtype = dtypes.promote_to_float(*qkv)
     wide = dtypes.accumulator(dtype)
     # Half precision stays as it is, so that a cache is never copied.
     q, k, v = (x if dtypes.accumulator(x.dtype) == wide else x.astype(wide) for x in qkv)

@@ -112,7 +112,7 @@ def step_from_residuals(
 
 def in_working_dtype(*trees: Any) -> tuple[Any, Any]:
     """Returns the dtype of the result, and `trees` in the dtype that it is computed in."""
-    dtype = dtypes.mean_dtype(dtypes.promote(*jax.tree.leaves(trees)))
+    dtype = dtypes.promote_to_float(*jax.tree.leaves(trees))
     return dtype, jax.tree.map(lambda x: x.astype(dtypes.accumulator(dtype)), trees)
 
 
